@@ -1,0 +1,96 @@
+"""The ``ext.*`` keys: their types, bounds and defaults."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from verl_ext.errors import ExtError
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class ReplayConfig(_Section):
+    enable: bool = Field(default=False, description="Train on replayed rollouts; set by `+ext=`.")
+    ratio: float = Field(default=0.5, gt=0, description="Rollouts drawn per fresh rollout with non-zero advantage.")
+    tau_max: int | None = Field(default=10, ge=1, description="Oldest drawable age in steps; null for no limit.")
+    priority_exponent: float = Field(default=0.5, ge=0, description="Power of the priority; 0 draws uniformly.")
+    warmup_steps: int = Field(default=20, ge=0, description="Steps in which the pool fills and nothing is drawn.")
+    capacity: int = Field(default=30_000, ge=1, description="Most rows in the pool; the oldest leave first.")
+    max_bytes: int | None = Field(default=32 << 30, ge=1, description="Most tensor bytes in the pool; null for no limit.")
+
+
+class PrefixConfig(_Section):
+    enable: bool = Field(default=False, description="Roll skewed groups again from a prefix; set by `+ext=`.")
+    sides: Literal["both", "hard", "easy"] = Field(default="both", description="Which skewed groups come back.")
+    hard_below: float = Field(default=0.3, gt=0, le=0.5, description="A group with a lower pass rate is hard.")
+    easy_above: float = Field(default=0.7, ge=0.5, lt=1, description="A group with a higher pass rate is easy.")
+    adaptive: bool = Field(default=True, description="Steer each bucket's ratio; false keeps `initial_ratio`.")
+    target: float = Field(default=0.5, gt=0, lt=1, description="The pass rate that prefixed groups are steered to.")
+    dead_zone: float = Field(default=0.03, ge=0, lt=0.5, description="No move while the EMA is this near the target.")
+    ema_alpha: float = Field(default=0.05, gt=0, le=1, description="Weight of one group in the EMA.")
+    ratio_step: float = Field(default=0.05, gt=0, lt=1, description="Size of one move of the ratio.")
+    cooldown_steps: int = Field(default=5, ge=0, description="Steps of rest after a move.")
+    initial_ratio: float = Field(default=0.5, gt=0, lt=1, description="Share of a trajectory replayed at first.")
+    min_ratio: float = Field(default=0.05, gt=0, lt=1, description="Lowest ratio.")
+    max_ratio: float = Field(default=0.95, gt=0, lt=1, description="Highest ratio.")
+    max_share: float = Field(default=0.5, gt=0, le=1, description="Largest share of a batch's prompts given to jobs.")
+    max_waiting: int = Field(default=1024, ge=1, description="Most waiting jobs; the oldest leave first.")
+    max_wait_steps: int = Field(default=4, ge=1, description="A job not started within this many steps is dropped.")
+    success_key: str | None = Field(default="acc", description="The reward field that says whether a rollout passed.")
+    success_threshold: float = Field(default=0.5, description="Without that field, the score that counts as a pass.")
+
+    @model_validator(mode="after")
+    def _ratios_are_ordered(self) -> "PrefixConfig":
+        if not self.min_ratio <= self.initial_ratio <= self.max_ratio:
+            raise ValueError(
+                f"ext.prefix.initial_ratio={self.initial_ratio} must lie between "
+                f"ext.prefix.min_ratio={self.min_ratio} and ext.prefix.max_ratio={self.max_ratio}. Change one of them."
+            )
+        return self
+
+
+class ExtConfig(_Section):
+    replay: ReplayConfig = ReplayConfig()
+    prefix: PrefixConfig = PrefixConfig()
+    skip_zero_advantage: bool = Field(default=False, description="Leave rows with no advantage out of the update.")
+    seed: int = Field(default=0, ge=0, description="Seeds the draws and the choice of trajectories.")
+
+
+def defaults_by_key() -> dict[str, Any]:
+    """Every ``ext.*`` key, dotted, with its default."""
+    keys = {}
+    for name, value in ExtConfig().model_dump().items():
+        if isinstance(value, dict):
+            keys.update({f"ext.{name}.{leaf}": default for leaf, default in value.items()})
+        else:
+            keys[f"ext.{name}"] = value
+    return keys
+
+
+def parse_config(values: Mapping[str, Any]) -> ExtConfig:
+    """Check the contents of ``ext``, raising one error that names every bad key."""
+    try:
+        return ExtConfig.model_validate(values)
+    except ValidationError as error:
+        raise ExtError("\n".join(_describe(problem) for problem in error.errors())) from None
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    key = ".".join(["ext", *map(str, problem["loc"])])
+    defaults = defaults_by_key()
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    if problem["type"] == "extra_forbidden":
+        value = problem["input"]
+        if isinstance(value, Mapping) and value:
+            key += f".{next(iter(value))}"
+        (nearest,) = difflib.get_close_matches(key, defaults, n=1, cutoff=0)
+        return f"{key} is not a key. Did you mean {nearest}?"
+    if key not in defaults:
+        return f"{key}={problem['input']!r} is a section, not a value. Use +ext=replay, +ext=prefix or +ext=both."
+    rule = problem["msg"].replace("Input should", "it must")
+    return f"{key}={problem['input']!r} is not allowed: {rule}. The default is {defaults[key]!r}."

@@ -1,0 +1,1 @@
+"""Lets stock verl run on a machine without a GPU. A cluster job imports nothing from here."""

@@ -1,0 +1,1 @@
+"""``verl-ext demo``: a tiny model trained through verl on a CPU."""

@@ -1,0 +1,1 @@
+"""Everything that knows verl's private names on a cluster."""

@@ -1,0 +1,87 @@
+"""Wraps the actor's loss in each worker: makes padding harmless, and measures the replayed rows."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ray
+import torch
+from tensordict import TensorDict
+from verl.single_controller.base.decorator import Dispatch, register
+from verl.utils import tensordict_utils as tu
+from verl.utils.metric import Metric
+from verl.workers.utils.padding import no_padding_2_padding
+
+REPLAYED_UIDS = "verl_ext_replayed_uids"
+SUMS = ("verl_ext/tokens", "verl_ext/clipped", "verl_ext/ratio", "verl_ext/ratio_squared")
+"""Totals over replayed tokens. verl averages them over micro-batches, which leaves their quotients right."""
+
+
+def with_wrapped_loss(worker: Any, actor_config: Any) -> Any:
+    """A Ray actor class like ``worker``, whose actor uses ``wrapped_loss`` around whatever loss it is given."""
+    stock = worker.__ray_actor_class__
+    clip = ClipRule(actor_config)
+
+    class Actor(stock.actor_worker_cls):  # type: ignore[name-defined]
+        @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+        def set_loss_fn(self, loss_fn: Callable) -> None:
+            super().set_loss_fn(partial(wrapped_loss, loss_fn, clip))
+
+    return ray.remote(type(stock.__name__, (stock,), {"actor_worker_cls": Actor}))
+
+
+class ClipRule:
+    """The range outside which PPO stops a token's gradient."""
+
+    def __init__(self, actor: Any) -> None:
+        self.low = 1 - (actor.clip_ratio if actor.clip_ratio_low is None else actor.clip_ratio_low)
+        self.high = 1 + (actor.clip_ratio if actor.clip_ratio_high is None else actor.clip_ratio_high)
+        self.per_sequence = actor.policy_loss.loss_mode == "gspo"
+
+
+def wrapped_loss(
+    loss_fn: Callable, clip: ClipRule, model_output: Any = None, data: Any = None, **kwargs: Any
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    if model_output is None:  # distillation also calls its loss with the logits alone
+        return loss_fn(data=data, **kwargs)
+    if data["response_mask"].values().any():
+        loss, metrics = loss_fn(model_output=model_output, data=data, **kwargs)
+    else:
+        loss, metrics = _zero_loss(loss_fn, model_output, data, kwargs)
+    if replayed_uids := tu.get_non_tensor_data(data, REPLAYED_UIDS, default=None):
+        metrics.update(zip(SUMS, _replay_sums(model_output["log_probs"], data, replayed_uids, clip), strict=True))
+    return loss, metrics
+
+
+def _zero_loss(
+    loss_fn: Callable, model_output: Any, data: TensorDict, kwargs: dict[str, Any]
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """On nothing but padding, verl's losses raise or divide by zero. Every rank must still run the same backward
+    pass and report the same metrics, so compute the loss as if the tokens were live, and multiply it by zero."""
+    data = data.clone(recurse=False)
+    data["response_mask"] = torch.ones_like(data["response_mask"])
+    tu.assign_non_tensor_data(data, "batch_num_tokens", max(data["batch_num_tokens"], 1))
+    loss, metrics = loss_fn(model_output=model_output, data=data, **kwargs)
+    zeroed = {name: Metric(value.aggregation, 0.0) for name, value in metrics.items() if isinstance(value, Metric)}
+    return loss * 0, {**metrics, **zeroed}
+
+
+@torch.no_grad()
+def _replay_sums(log_probs: torch.Tensor, data: TensorDict, uids: frozenset[str], clip: ClipRule) -> list[float]:
+    padded = data.select("response_mask", "old_log_probs", "advantages").to_padded_tensor()
+    is_replayed = torch.tensor([uid in uids for uid in data.get("uid").tolist()], device=log_probs.device)
+    live = padded["response_mask"].bool() & is_replayed[:, None]
+    log_ratio = (no_padding_2_padding(log_probs, data) - padded["old_log_probs"]).float().where(live, 0)
+    if clip.per_sequence:
+        log_ratio = (log_ratio.sum(-1, keepdim=True) / live.sum(-1, keepdim=True).clamp(min=1)).expand_as(live)
+    ratio, advantages = log_ratio[live].clamp(-20, 20).exp(), padded["advantages"][live]
+    clipped = ((advantages > 0) & (ratio > clip.high)) | ((advantages < 0) & (ratio < clip.low))
+    return [float(total) for total in (len(ratio), clipped.sum(), ratio.sum(), ratio.square().sum())]
+
+
+def pop_replay_metrics(metrics: dict[str, Any]) -> dict[str, float]:
+    """Replace the workers' totals in a step's ``metrics`` by their quotients."""
+    tokens, clipped, ratio, squared = (metrics.pop(f"actor/{name}", 0.0) for name in SUMS)
+    if not tokens:
+        return {}
+    return {"ext/replay/clip_fraction": clipped / tokens, "ext/replay/ess": ratio**2 / (tokens * squared)}

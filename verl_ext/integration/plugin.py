@@ -1,0 +1,34 @@
+"""The entry point that verl loads in each of its processes. It stays light, and leaves a job without ``ext`` alone."""
+
+from types import ModuleType
+from typing import Any
+
+from omegaconf import OmegaConf
+from wrapt import when_imported
+
+from verl_ext import __version__
+from verl_ext.integration.config_group import RESOLVER, is_requested
+
+AGENT_NAME = "verl_ext_prefix"
+
+
+@when_imported("verl.trainer.ppo.v1.trainer_base")
+def _extend_trainers(module: ModuleType) -> None:
+    """Mix our overrides into whichever trainer the job builds, so that its mode keeps its name and its class."""
+
+    def new(cls: type, config: Any = None, *args: Any, **kwargs: Any) -> object:
+        if OmegaConf.is_dict(config) and is_requested(config):
+            from verl_ext.integration.trainer import extended
+
+            cls = extended(cls)
+        return object.__new__(cls)
+
+    module.PPOTrainer.__new__ = staticmethod(new)
+
+
+@when_imported("verl.experimental.agent_loop.agent_loop")
+def _register_agent_loop(module: ModuleType) -> None:
+    module._agent_loop_registry[AGENT_NAME] = {"_target_": "verl_ext.integration.agent_loop.PrefixAgentLoop"}
+
+
+OmegaConf.register_new_resolver(RESOLVER, lambda: __version__, replace=True)

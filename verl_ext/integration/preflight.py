@@ -1,0 +1,147 @@
+"""Refuses, before a model loads, the settings under which a method would train wrongly or not at all."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_ext.config import ExtConfig
+from verl_ext.errors import ExtError
+from verl_ext.integration.config_group import read_ext
+from verl_ext.prefix.buckets import active_buckets, classify
+from verl_ext.prefix.scheduler import jobs_per_step
+from verl_ext.prefix.signal import PassCount
+
+SUPPORTED = {"verl": "0.9.1", "TransferQueue": "0.1.11"}
+RATIO_FREE_LOSSES = ("gpg", "dro")
+_ACTOR = "actor_rollout_ref.actor"
+
+
+def check_installation() -> None:
+    for name, wanted in SUPPORTED.items():
+        try:
+            found = importlib.import_module(name).__version__ if name == "verl" else version(name)
+        except (ImportError, PackageNotFoundError):
+            found = "none"
+        if found.partition("+")[0] != wanted:
+            raise ExtError(f"+ext= needs {name} {wanted}, but found {found}. Run: pip install {name}=={wanted}")
+    allowed = os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto")
+    if allowed.strip().lower() != "auto" and "verl_ext" not in map(str.strip, allowed.lower().split(",")):
+        raise ExtError(f"VERL_USE_EXTERNAL_PLUGINS={allowed} switches the plugin off. Unset it, or add verl_ext to it.")
+    importlib.import_module("verl_ext.integration.plugin")  # verl hides an error in this import
+
+
+def check(config: DictConfig) -> ExtConfig:
+    """Return the job's ``ext`` settings, or raise one error that lists every conflict."""
+    ext = read_ext(config)
+    problems = list(_general_problems(config, ext))
+    if ext.replay.enable:
+        problems += _replay_problems(config, ext)
+    if ext.prefix.enable:
+        problems += _prefix_problems(config, ext)
+    if problems:
+        raise ExtError("\n".join(problems))
+    return ext
+
+
+def _general_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
+    if not config.trainer.use_v1:
+        yield "trainer.use_v1=False selects verl's legacy trainer, which +ext= can't extend. Set trainer.use_v1=True."
+    if config.distillation.enabled and (ext.replay.enable or ext.skip_zero_advantage):
+        key = "ext.replay.enable" if ext.replay.enable else "ext.skip_zero_advantage"
+        yield (
+            f"{key} chooses rows by their advantage, but with distillation.enabled=True the teacher gives the signal. "
+            f"Set {key}=false."
+        )
+    if not (ext.replay.enable or ext.prefix.enable):
+        return
+    if config.skip.rollout_tq.enable:
+        yield "skip.rollout_tq.enable=True reuses cached batches, which neither method can follow. Set it to False."
+    backend = config.transfer_queue.backend.storage_backend
+    if backend != "SimpleStorage" and config.trainer.save_freq > 0:
+        yield (
+            f"transfer_queue.backend.storage_backend={backend} can't save the pool or the jobs with a checkpoint. "
+            "Use SimpleStorage, or set trainer.save_freq=-1."
+        )
+
+
+def _replay_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
+    from verl.trainer.ppo.utils import need_critic
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        has_critic = need_critic(config)
+    if has_critic:
+        yield (
+            f"Replay can't be used with a critic (critic.enable={config.critic.enable}, "
+            f"algorithm.adv_estimator={config.algorithm.adv_estimator}): a stored advantage would belong to an old "
+            "critic. Set algorithm.adv_estimator=grpo and critic.enable=False, or use +ext=prefix."
+        )
+    policy_loss = config.actor_rollout_ref.actor.policy_loss
+    if policy_loss.loss_mode in RATIO_FREE_LOSSES:
+        yield (
+            f"{_ACTOR}.policy_loss.loss_mode={policy_loss.loss_mode} has no importance ratio, so it would treat "
+            "replayed rows as fresh. Set it to vanilla, or use +ext=prefix."
+        )
+    if (
+        policy_loss.loss_mode == "bypass_mode"
+        and OmegaConf.select(policy_loss, "rollout_correction.loss_type") == "reinforce"
+        and OmegaConf.select(policy_loss, "rollout_correction.rollout_is") is None
+    ):
+        yield (
+            f"{_ACTOR}.policy_loss.rollout_correction.loss_type=reinforce has no importance ratio, so it would treat "
+            "replayed rows as fresh. Set it to ppo_clip, or set rollout_is beside it."
+        )
+    backend = config.transfer_queue.backend
+    storage = backend.SimpleStorage.total_storage_size
+    batch_rows = config.data.train_batch_size * config.actor_rollout_ref.rollout.n
+    pool_rows = ext.replay.capacity
+    if ext.replay.tau_max is not None:
+        pool_rows = min(pool_rows, (ext.replay.tau_max + 1) * batch_rows)
+    needed = pool_rows + 2 * batch_rows
+    if backend.storage_backend == "SimpleStorage" and storage is not None and storage < needed:
+        yield (
+            f"transfer_queue.backend.SimpleStorage.total_storage_size={storage} can't hold a pool of {pool_rows} rows "
+            f"and two batches. Raise it to {needed} or more, or lower ext.replay.capacity."
+        )
+
+
+def _prefix_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
+    rollout, actor, prefix = config.actor_rollout_ref.rollout, config.actor_rollout_ref.actor, ext.prefix
+    if rollout.n < 4:
+        yield (
+            f"actor_rollout_ref.rollout.n={rollout.n} is too small for prefix sampling: no group can be skewed. "
+            "Set it to 4 or more, or use +ext=replay."
+        )
+    else:
+        reachable = {classify(PassCount(k, rollout.n), prefix) for k in range(rollout.n)} - {None}
+        for is_hard, key in ((True, "hard_below"), (False, "easy_above")):
+            side = {bucket for bucket in active_buckets(prefix) if bucket.is_hard == is_hard}
+            if side and not side & reachable:
+                yield (
+                    f"With ext.prefix.{key}={getattr(prefix, key)}, no group of {rollout.n} can fall on that side. "
+                    "Move it toward 0.5, or switch the side off with ext.prefix.sides."
+                )
+    if jobs_per_step(prefix, config.data.train_batch_size) < 1:
+        yield (
+            f"ext.prefix.max_share={prefix.max_share} of data.train_batch_size={config.data.train_batch_size} "
+            "is less than one prompt. Raise one of them."
+        )
+    if actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None:
+        yield (
+            f"{_ACTOR}.loss_agg_mode=seq-mean-token-sum-norm would divide by a width that includes the prefix. "
+            f"Set {_ACTOR}.loss_scale_factor, usually to data.max_response_length."
+        )
+    manager = rollout.agent.get("agent_loop_manager_class")
+    if manager:
+        from verl.trainer.ppo.v1 import AgentLoopManagerTQ
+        from verl.utils.import_utils import load_class_from_fqn
+
+        if not issubclass(load_class_from_fqn(manager), AgentLoopManagerTQ):
+            yield (
+                f"actor_rollout_ref.rollout.agent.agent_loop_manager_class={manager} does not run verl's agent loops, "
+                "so it can't be given a prefix. Derive it from AgentLoopManagerTQ, or use +ext=replay."
+            )

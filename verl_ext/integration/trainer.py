@@ -1,0 +1,223 @@
+"""The overrides of verl's V1 trainer. Each one calls the original."""
+
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from omegaconf import DictConfig
+from tensordict import TensorDict
+from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+
+from verl_ext import __version__
+from verl_ext.config import ExtConfig
+from verl_ext.errors import ExtError
+from verl_ext.integration import preflight, storage
+from verl_ext.integration.checkpoint import Checkpointer
+from verl_ext.integration.data_worker import DataWorker
+from verl_ext.integration.episodes import Episode, read_episodes
+from verl_ext.integration.loss import pop_replay_metrics, with_wrapped_loss
+from verl_ext.integration.plugin import AGENT_NAME
+from verl_ext.integration.rollout_worker import RolloutWorker
+from verl_ext.replay.layout import Grid
+
+logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def extended(stock: type) -> type:
+    return stock if issubclass(stock, ExtTrainer) else type(f"Ext{stock.__name__}", (ExtTrainer, stock), {})
+
+
+class _Proxy:
+    """``target``, with some methods replaced."""
+
+    def __init__(self, target: Any, **methods: Callable) -> None:
+        vars(self).update(methods, _target=target)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target, name)
+
+
+class ExtTrainer(PPOTrainer):
+    """Goes in front of the job's own trainer class. In the order of a step:
+
+    ``_fetch_one_gen_batch`` puts prefix jobs among the prompts; ``_balance_batch`` is the first to see graded groups;
+    ``_update_actor`` joins the replayed rows, once the fresh ones have their advantages and log-probs; ``step`` admits
+    rows to the pool by leaving them out of the keys that verl deletes.
+    """
+
+    actor_rollout_wg: Any
+
+    def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
+        preflight.check_installation()
+        self.ext = preflight.check(config)
+        self._changes_updates = self.ext.replay.enable or self.ext.prefix.enable or self.ext.skip_zero_advantage
+        self._own_seconds = 0.0
+        self._optimizer_steps = 0
+        super().__init__(config, *args, **kwargs)
+        self._watch_dropped_groups()
+        print(_announcement(self.ext), flush=True)
+
+    def _init_tokenizer(self) -> None:
+        super()._init_tokenizer()
+        rollout = self.config.actor_rollout_ref.rollout
+        batch_size = self.config.data.train_batch_size
+        self._rollout_worker = RolloutWorker(self.ext, batch_size, rollout.n, rollout.agent.default_agent_loop)
+        self._data_worker = DataWorker(self.ext, self.config, self.tokenizer.eos_token_id, self.processor is not None)
+        self._checkpointer = Checkpointer(self.config, self.tokenizer, self._data_worker, self._rollout_worker)
+
+    def _init_resource_pool_mgr(self) -> None:
+        super()._init_resource_pool_mgr()
+        for role, worker in self.role_worker_mapping.items():
+            if self._changes_updates and str(role).startswith("actor"):
+                self.role_worker_mapping[role] = with_wrapped_loss(worker, self.config.actor_rollout_ref.actor)
+
+    def _load_checkpoint(self) -> None:
+        with self._checkpointer.loading():
+            super()._load_checkpoint()
+
+    def _save_checkpoint(self) -> None:
+        with self._checkpointer.saving(self.global_steps):
+            super()._save_checkpoint()
+
+    def fit(self, agent_loop_manager: Any) -> None:
+        def generate_sequences(batch: TensorDict) -> None:
+            if "validate" not in batch:
+                with self._own_time():
+                    batch = self._rollout_worker.dispatch(batch)
+            agent_loop_manager.generate_sequences(batch)
+
+        if self.ext.prefix.enable:
+            _require_plugin(agent_loop_manager.agent_loop_workers)
+        super().fit(_Proxy(agent_loop_manager, generate_sequences=generate_sequences))
+
+    def step(self, metrics: dict, timing_raw: dict) -> KVBatchMeta:
+        with self._own_time():
+            self._data_worker.begin_step(self.global_steps)
+            self._rollout_worker.begin_step(self.global_steps)
+        self._fresh_batch = super().step(metrics, timing_raw)
+        with self._own_time():
+            # verl's kv_clear raises if there is nothing to clear.
+            released = self._data_worker.end_step(self._fresh_batch.keys) or [storage.put_placeholder()]
+            # These are added last, because verl picks a reduction for each metric by substrings of its name.
+            metrics.update(self._rollout_worker.end_step(), **self._data_worker.metrics(), **pop_replay_metrics(metrics))
+        metrics.update({"ext/optimizer_steps": self._optimizer_steps, "ext/time_s": self._own_seconds})
+        self._optimizer_steps, self._own_seconds = 0, 0.0
+        return KVBatchMeta(released, [{} for _ in released], storage.PARTITION)
+
+    def _compute_metrics(self, batch: KVBatchMeta, *args: Any, **kwargs: Any) -> None:
+        super()._compute_metrics(self._fresh_batch, *args, **kwargs)
+
+    def _log_rollout_data(self, batch: KVBatchMeta, *args: Any, **kwargs: Any) -> None:
+        super()._log_rollout_data(self._fresh_batch, *args, **kwargs)
+
+    def _fetch_one_gen_batch(self) -> TensorDict:
+        count = self.config.data.gen_batch_size or self.config.data.train_batch_size
+        with self._own_time():
+            return self._rollout_worker.next_prompts(count, super()._fetch_one_gen_batch)
+
+    def _watch_dropped_groups(self) -> None:
+        """The sampler deletes filtered, stale and surplus groups. A controller that missed them would be misled."""
+        sampler = self.replay_buffer
+        clear_groups = getattr(sampler, "_clear_groups", None)
+
+        def observe_and_clear(partition_id: str, uids: set[str]) -> None:
+            if partition_id == storage.PARTITION:
+                with self._own_time():
+                    rows = sampler.partitions[partition_id].items()
+                    self._collect({key: tag for key, tag in rows if key.partition("_")[0] in uids})
+            clear_groups(partition_id, uids)  # type: ignore[misc]
+
+        if clear_groups is not None:
+            sampler._clear_groups = observe_and_clear
+
+    def _collect(self, tags: dict[str, dict]) -> list[Episode]:
+        return self._rollout_worker.collect(read_episodes(tags, self.ext.prefix))
+
+    def _balance_batch(self, batch: KVBatchMeta, *args: Any, **kwargs: Any) -> KVBatchMeta:
+        with self._own_time():
+            self._episodes = self._collect(dict(zip(batch.keys, batch.tags, strict=True)))
+            if self._changes_updates:
+                batch = self._without_ungraded(batch)
+        return super()._balance_batch(batch, *args, **kwargs)
+
+    def _without_ungraded(self, batch: KVBatchMeta) -> KVBatchMeta:
+        """Treat an episode with a NaN or infinite score as crashed. In stock verl it spoils a whole optimizer step."""
+        ungraded = {key for episode in self._episodes if not math.isfinite(episode.score) for key in episode.keys}
+        if not ungraded:
+            return batch
+        logger.warning(f"verl_ext: {len(ungraded)} rows of step {self.global_steps} have a score that is not finite.")
+        if len(ungraded) == len(batch):  # verl needs a batch: make it one without advantages
+            storage.zero_scores(batch.keys)
+            return batch
+        storage.clear(ungraded)
+        self._episodes = [episode for episode in self._episodes if math.isfinite(episode.score)]
+        return batch.select_keys([key for key in batch.keys if key not in ungraded])
+
+    def _get_required_batch_multiple(self, dp_size: int) -> int:
+        self._dp_size = dp_size
+        return super()._get_required_batch_multiple(dp_size)
+
+    def _update_actor(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
+        actor = self.config.actor_rollout_ref.actor
+        mini_batches = len(batch) // (actor.ppo_mini_batch_size * self.config.actor_rollout_ref.rollout.n)
+        self._optimizer_steps += mini_batches * actor.ppo_epochs
+        if not self._changes_updates:
+            return super()._update_actor(batch, metrics)
+        grid = Grid(mini_batches, self._dp_size, _row_multiple(actor))
+        with self._own_time(), self._data_worker.update(batch, self._episodes, grid) as (rows, settings):
+            with self._own_time(sign=-1), self._sending(settings):
+                super()._update_actor(rows, metrics)
+        return batch
+
+    @contextmanager
+    def _sending(self, settings: dict[str, Any]) -> Iterator[None]:
+        """Let ``settings`` replace those that verl derives from the config for an update."""
+        workers = self.actor_rollout_wg
+
+        def update_actor(batch: KVBatchMeta) -> Any:
+            batch.extra_info.update(settings)
+            return workers.update_actor(batch)
+
+        self.actor_rollout_wg = _Proxy(workers, update_actor=update_actor)
+        try:
+            yield
+        finally:
+            self.actor_rollout_wg = workers
+
+    @contextmanager
+    def _own_time(self, sign: int = 1) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._own_seconds += sign * (time.perf_counter() - start)
+
+
+def _row_multiple(actor: DictConfig) -> int:
+    """What the number of rows that one rank gets in one mini-batch must divide by."""
+    multiple = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu
+    if actor.strategy == "megatron" and (actor.megatron.virtual_pipeline_model_parallel_size or 1) > 1:
+        multiple *= actor.megatron.pipeline_model_parallel_size  # the interleaved schedule takes whole rounds
+    return multiple
+
+
+def _require_plugin(agent_workers: list[Any]) -> None:
+    """verl only logs an episode's error, so a node without the plugin would quietly lose its share of each batch."""
+
+    def has_plugin(_: Any, name: str) -> bool:
+        from verl.experimental.agent_loop.agent_loop import _agent_loop_registry
+
+        return name in _agent_loop_registry
+
+    if not all(ray.get([worker.__ray_call__.remote(has_plugin, AGENT_NAME) for worker in agent_workers])):
+        raise ExtError("An agent worker runs on a node where verl did not load verl_ext. Install it on every node.")
+
+
+def _announcement(ext: ExtConfig) -> str:
+    replay = f"on, drawing from step {max(ext.replay.warmup_steps + 1, 2)}" if ext.replay.enable else "off"
+    return f"verl_ext {__version__}: replay is {replay}; prefix sampling is {'on' if ext.prefix.enable else 'off'}."

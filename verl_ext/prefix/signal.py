@@ -1,0 +1,53 @@
+"""Whether a rollout passed, and how much a group with k passes out of n can teach."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+def has_passed(score: float, verdict: Any, threshold: float) -> bool | None:
+    """Judge a rollout by the reward's own ``verdict`` if it gave one, else by its score. None: it has no grade.
+
+    verl copies a bare score into the ``acc`` field, so a verdict of -1 or 0.1 is a score, and must not be read
+    for its truth value.
+    """
+    value = score if verdict is None else float(verdict)
+    if not (math.isfinite(score) and math.isfinite(value)):
+        return None
+    if isinstance(verdict, bool) or (value in (0, 1) and value != score):
+        return bool(value)
+    return value >= threshold
+
+
+class PassCount(NamedTuple):
+    passes: int
+    size: int
+
+    @property
+    def rate(self) -> float:
+        return self.passes / self.size
+
+    @property
+    def has_signal(self) -> bool:
+        return 0 < self.passes < self.size
+
+    def measures(self) -> dict[str, float]:
+        """The paper's four measures of signal. Each peaks where half of the group passes."""
+        k, n, p = self.passes, self.size, self.rate
+        return {
+            "reward_entropy": sum(-q * math.log2(q) for q in (p, 1 - p) if q > 0),
+            "filter_survival": 1 - p**n - (1 - p) ** n,
+            "advantage_energy": k * (n - k) / max(n - 1, 1) ** 2,
+            "contrastive_pairs": k * (n - k),
+        }
+
+
+def signal_metrics(unprefixed: Sequence[PassCount], prefixed: Sequence[PassCount]) -> dict[str, float]:
+    groups = [*unprefixed, *prefixed]
+    metrics: dict[str, float] = {"complete": len(groups), "valid": sum(group.has_signal for group in groups)}
+    measures = [group.measures() for group in groups]
+    for name in measures[0] if measures else ():
+        metrics[name] = sum(measure[name] for measure in measures) / len(measures)
+    if unprefixed:
+        metrics["unprefixed_pass_rate"] = sum(group.rate for group in unprefixed) / len(unprefixed)
+    return metrics

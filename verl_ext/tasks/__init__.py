@@ -1,0 +1,1 @@
+"""Tasks to train on: their data and rewards."""
