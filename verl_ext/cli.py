@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     about = "train a tiny model through verl with both methods, offline, on a CPU"
     demo = commands.add_parser("demo", help=about, description=about)
     demo.add_argument("--out", type=Path, default=Path("verl-ext-demo"), help="folder for results (%(default)s)")
-    demo.add_argument("--steps", type=_positive, default=30, help="training steps (%(default)s)")
+    demo.add_argument("--steps", type=_positive, default=12, help="training steps (%(default)s)")
 
     about = "run stock verl.trainer.main_ppo with the given overrides"
     usage = "%(prog)s [--cpu] OVERRIDES..."

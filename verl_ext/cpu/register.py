@@ -1,5 +1,6 @@
 """Imported by verl in every process of a CPU run. Each part loads only where verl loads its own."""
 
+import gc
 import importlib
 from types import ModuleType
 from typing import Any
@@ -10,6 +11,9 @@ import verl_ext.cpu.platform  # noqa: F401  (must be registered before anything 
 
 ROLLOUT_NAME = "transformers"
 POLL_SECONDS = 0.05
+
+# With torch and transformers loaded a full collection is slow, and by default imports and steps trigger many.
+gc.set_threshold(50_000, 10, 10)
 
 
 @when_imported("verl.workers.engine")

@@ -1,0 +1,4 @@
+- {name: seeded, _target_: harness.user_code.SeededLoop}
+- {name: slow, _target_: harness.user_code.SlowLoop}
+- {name: faulty, _target_: harness.user_code.FaultyLoop}
+- {name: stepwise, _target_: harness.user_code.StepwiseLoop}

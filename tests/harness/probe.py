@@ -1,0 +1,125 @@
+"""Loaded by verl in each process of a test run. It wraps verl's own classes, never ours, and records what passes."""
+
+import os
+import pickle
+import time
+from pathlib import Path
+
+import torch
+from wrapt import patch_function_wrapper, when_imported
+
+FOLDER = Path(os.environ["PROBE_FOLDER"])
+
+
+def current_step():
+    return int(os.readlink(FOLDER / "step")) if (FOLDER / "step").is_symlink() else 0
+
+
+def record(kind, **values):
+    with open(FOLDER / f"events-{os.getpid()}.pkl", "ab") as file:
+        file.write(pickle.dumps({"kind": kind, "step": current_step(), "time": time.time(), **values}))
+
+
+def hang_if_asked(phase):
+    """Holds the job still at PROBE_HANG=phase:step, for the test to kill it there."""
+    if os.environ.get("PROBE_HANG") == f"{phase}:{current_step()}":
+        (FOLDER / "hanging").touch()
+        time.sleep(600)
+
+
+def rows_of(data):
+    def column(value):
+        return [item.clone() for item in value.unbind()] if isinstance(value, torch.Tensor) else value.tolist()
+
+    columns = {name: column(value) for name, value in data.items() if name != "log_probs"}
+    return [{name: values[row] for name, values in columns.items()} for row in range(len(data))]
+
+
+def stored_rows(keys):
+    import transfer_queue as tq
+
+    return rows_of(tq.kv_batch_get(keys=keys, partition_id="train")) if keys else []
+
+
+@when_imported("verl.trainer.ppo.v1.trainer_base")
+def _watch_trainer(module):
+    @patch_function_wrapper(module, "PPOTrainer.step")
+    def step(original, trainer, args, kwargs):
+        (FOLDER / "next").symlink_to(str(trainer.global_steps))
+        (FOLDER / "next").replace(FOLDER / "step")
+        record("stored", tags=module.tq.kv_list().get("train", {}))
+        return original(*args, **kwargs)
+
+    @patch_function_wrapper(module, "PPOTrainer._compute_advantage")
+    def compute_advantage(original, trainer, args, kwargs):
+        batch = original(*args, **kwargs)
+        tags = {key: tag for key, tag in zip(batch.keys, batch.tags, strict=True) if not tag.get("is_padding")}
+        rows = zip(tags.items(), stored_rows(list(tags)), strict=True)
+        record("fresh", size=len(batch), rows=[{**row, "key": key, "tag": tag} for (key, tag), row in rows])
+        return batch
+
+    @patch_function_wrapper(module, "StatefulDataLoader.state_dict")
+    def save_dataloader(original, _, args, kwargs):
+        hang_if_asked("save")  # the model is written, the marker is not
+        return original(*args, **kwargs)
+
+
+@when_imported("verl.trainer.ppo.v1.replay_buffer")
+def _watch_sampler(module):
+    @patch_function_wrapper(module, "ReplayBuffer._materialize_batch")
+    def materialize(original, _, args, kwargs):
+        """Order rows by content rather than by arrival, so that two runs can be compared."""
+        batch = original(*args, **kwargs)
+        data = module.tq.kv_batch_get(batch.keys, batch.partition_id, select_fields=["input_ids"])
+        content = [(key.split("_")[1:], ids.tolist()) for key, ids in zip(batch.keys, data["input_ids"], strict=True)]
+        batch.reorder(sorted(range(len(batch)), key=content.__getitem__))
+        return batch
+
+    @patch_function_wrapper(module, "ReplayBuffer._clear_groups")
+    def clear_groups(original, sampler, args, kwargs):
+        partition, uids = args
+        record("dropped", rows=stored_rows([key for key in sampler.partitions[partition] if key.split("_")[0] in uids]))
+        return original(*args, **kwargs)
+
+
+@when_imported("verl.trainer.ppo.v1.agent_loop_tq")
+def _watch_dispatch(module):
+    @patch_function_wrapper(module, "AgentLoopManagerTQ.generate_sequences")
+    def generate_sequences(original, _, args, kwargs):
+        record("validation" if "validate" in args[0] else "dispatch", rows=rows_of(args[0]))
+        original(*args, **kwargs)
+        hang_if_asked("generation")
+
+
+@when_imported("verl.workers.engine.fsdp.transformer_impl")
+def _watch_optimizer(module):
+    seen = {}
+
+    def whole(tensor):
+        return tensor.full_tensor().detach().clone()
+
+    @patch_function_wrapper(module, "FSDPEngine.optimizer_step")
+    def optimizer_step(original, engine, args, kwargs):
+        parameters = dict(engine.module.named_parameters())
+        seen["weights"] = {name: whole(value) for name, value in parameters.items()}
+        seen["gradients"] = {name: whole(value.grad) for name, value in parameters.items() if value.grad is not None}
+        hang_if_asked("update")
+        return original(*args, **kwargs)
+
+    @patch_function_wrapper(module, "BaseEngine.train_batch")
+    def train_batch(original, engine, args, kwargs):
+        rows = rows_of(args[0])
+        output = original(*args, **kwargs)
+        record("update", rank=engine.rank, rows=rows, loss=sum(output["loss"]), **seen)
+        return output
+
+
+if os.environ.get("PROBE_IMAGES"):
+
+    @when_imported("verl.experimental.agent_loop.agent_loop")
+    def _add_images(module):
+        """The model is text-only, and ignores this input. It shows whether the field stays with its row."""
+
+        @patch_function_wrapper(module, "AgentLoopWorker._compute_multi_modal_inputs")
+        def inputs(original, _, args, kwargs):
+            return {"pixel_values": args[1].float()[:, None]}

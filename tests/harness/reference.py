@@ -1,0 +1,50 @@
+"""PPO's loss, row by row in plain PyTorch, for comparison with what verl's engine computed."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+def load(model_folder, weights):
+    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    model.load_state_dict(weights)
+    return model
+
+
+def log_probs_from(model, row, start):
+    ids = row["input_ids"]
+    return model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1).gather(-1, ids[start:, None])[:, 0]
+
+
+def loss_and_gradients(model, rows, live_from, actor, rows_per_mini_batch):
+    """``live_from(row)`` is the first position of the whole sequence that has a loss. The rows' masks are not used."""
+    token_losses = []
+    for row in rows:
+        live = slice(live_from(row) - len(row["prompts"]), None)
+        log_probs = log_probs_from(model, row, live_from(row))
+        log_ratio, advantages = log_probs - row["old_log_probs"][live], row["advantages"][live]
+        if actor.policy_loss.loss_mode == "gspo":
+            log_ratio = log_probs - log_probs.detach() + log_ratio.mean().detach()
+        ratio = log_ratio.exp()
+        clipped = ratio.clamp(1 - actor.clip_ratio_low, 1 + actor.clip_ratio_high)
+        losses = torch.maximum(-advantages * ratio, -advantages * clipped)
+        if actor.policy_loss.loss_mode != "gspo":
+            losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * actor.clip_ratio_c), losses)
+        if "rollout_is_weights" in row:
+            losses = losses * row["rollout_is_weights"][live]
+        if actor.use_kl_loss:
+            gap = row["ref_log_prob"][live] - log_probs
+            losses = losses + actor.kl_loss_coef * (gap.exp() - gap - 1).clamp(max=10)
+        token_losses.append(losses)
+    loss = _aggregate(token_losses, actor, rows_per_mini_batch)
+    model.zero_grad()
+    loss.backward()
+    return loss.item(), {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def _aggregate(token_losses, actor, rows_per_mini_batch):
+    if actor.loss_agg_mode == "token-mean":
+        return torch.cat(token_losses).mean()
+    if actor.loss_agg_mode == "seq-mean-token-mean":
+        return sum(losses.mean() for losses in token_losses) / rows_per_mini_batch
+    assert actor.loss_agg_mode == "seq-mean-token-sum-norm"
+    return sum(losses.sum() for losses in token_losses) / rows_per_mini_batch / actor.loss_scale_factor

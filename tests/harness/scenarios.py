@@ -1,0 +1,195 @@
+"""Every run of the real trainer that the tests share. Each switches several verl features on at once."""
+
+import functools
+
+from harness.settings import ACTOR, MODEL, ROLLOUT
+
+BOTH = ["+ext=both", "ext.replay.warmup_steps=1", "ext.replay.tau_max=2", "ext.prefix.cooldown_steps=1"]
+SAVING = ["trainer.save_freq=1", f"{ACTOR}.checkpoint.save_contents=[model,optimizer,extra,hf_model]"]
+# An epoch of 24 prompts is three steps long.
+SHORT_EPOCHS = ["data.train_max_samples=24", "trainer.total_training_steps=3", *SAVING]
+ONE_RANK = [*BOTH, *SAVING, "trainer.total_training_steps=6"]
+COLOCATE = [
+    *BOTH,
+    *SAVING,
+    "trainer.v1.trainer_mode=colocate_async",
+    "algorithm.adv_estimator=rloo",
+    "algorithm.filter_groups.enable=true",
+    f"{ROLLOUT}.agent.default_agent_loop=slow",
+    "ext.replay.tau_max=3",
+]
+
+
+def once(method):
+    """A run happens at its first use. If it fails, every test that needs it fails, without running it again."""
+
+    @functools.cache
+    def outcome(self):
+        try:
+            return self.lab.train(method.__name__, **method(self)), None
+        except Exception as error:
+            return None, error
+
+    def get(self):
+        run, error = outcome(self)
+        if error:
+            raise error
+        return run
+
+    return property(get)
+
+
+class Scenarios:
+    def __init__(self, lab):
+        self.lab = lab
+
+    @once
+    def one_rank(self):
+        watching = ["trainer.val_before_train=true", "trainer.test_freq=2", "trainer.rollout_data_dir=dumps"]
+        return dict(overrides=[*ONE_RANK, *watching])
+
+    @once
+    def two_ranks(self):
+        """n=5, a +1/-1 reward, verl's own loop, and a length limit that cuts off the stop token."""
+        return dict(
+            overrides=[
+                *BOTH,
+                "trainer.total_training_steps=5",
+                "trainer.n_gpus_per_node=2",
+                "data.max_response_length=8",
+                "reward.custom_reward_function.name=signed_reward",
+                "algorithm.rollout_correction.rollout_is=token",
+                f"{ROLLOUT}.n=5",
+                f"{ROLLOUT}.agent.default_agent_loop=single_turn_agent",
+                f"{ROLLOUT}.agent.num_workers=3",
+                f"{ACTOR}.ppo_micro_batch_size_per_gpu=5",
+                f"{ACTOR}.use_kl_loss=true",
+                f"{ACTOR}.kl_loss_coef=0.1",
+                f"{ACTOR}.shuffle=true",
+            ]
+        )
+
+    @once
+    def stock(self):
+        return dict(overrides=SHORT_EPOCHS)
+
+    @once
+    def disabled(self):
+        return dict(overrides=[*SHORT_EPOCHS, "+ext=both", "ext.replay.enable=false", "ext.prefix.enable=false"])
+
+    @once
+    def killed_in_generation(self):
+        return dict(overrides=ONE_RANK, resume=(self.one_rank, 2), hang="generation:4")
+
+    @once
+    def killed_in_update(self):
+        return dict(overrides=ONE_RANK, resume=(self.killed_in_generation, None), hang="update:5")
+
+    @once
+    def killed_in_save(self):
+        return dict(overrides=ONE_RANK, resume=(self.killed_in_update, None), hang="save:5")
+
+    @once
+    def restarted(self):
+        return dict(overrides=[*ONE_RANK, "trainer.max_actor_ckpt_to_keep=1"], resume=(self.killed_in_save, None))
+
+    @once
+    def from_stock(self):
+        """From stock's checkpoint at the end of an epoch, with sync mode's group filter and two PPO epochs."""
+        filtering = ["algorithm.filter_groups.enable=true", f"{ACTOR}.ppo_epochs=2", "trainer.total_training_steps=7"]
+        return dict(overrides=[*BOTH, *SHORT_EPOCHS, *filtering], resume=(self.stock, None))
+
+    @once
+    def to_stock(self):
+        return dict(overrides=["trainer.total_training_steps=4"], resume=(self.one_rank, 3))
+
+    @once
+    def more_ranks(self):
+        """verl's FSDP shards belong to one world size, so the weights come from the checkpoint's whole copy."""
+        overrides = [
+            *BOTH,
+            "ext.replay.tau_max=1",
+            "trainer.total_training_steps=5",
+            "trainer.n_gpus_per_node=4",
+            f"{MODEL}.path={self.one_rank.checkpoints / 'global_step_3/actor/huggingface'}",
+            f"{ACTOR}.checkpoint.load_contents=[]",
+        ]
+        return dict(overrides=overrides, resume=(self.one_rank, 3))
+
+    @once
+    def colocate_async(self):
+        return dict(overrides=[*COLOCATE, "trainer.total_training_steps=5"])
+
+    @once
+    def colocate_async_resumed(self):
+        step = self.colocate_async.step_with_prefix_in_flight()
+        return dict(overrides=[*COLOCATE, f"trainer.total_training_steps={step + 3}"], resume=(self.colocate_async, step))
+
+    @once
+    def separate_async(self):
+        return dict(
+            overrides=[
+                *BOTH,
+                "ext.replay.tau_max=3",
+                "trainer.total_training_steps=5",
+                "trainer.v1.trainer_mode=separate_async",
+                "trainer.v1.separate_async.parameter_sync_step=2",
+                "trainer.v1.sampler.custom_sampler.path=pkg://harness.user_code",
+                "trainer.v1.sampler.custom_sampler.name=UserSampler",
+                f"{ACTOR}.policy_loss.loss_mode=gspo",
+                f"{ACTOR}.loss_agg_mode=seq-mean-token-mean",
+                f"{ACTOR}.clip_ratio_low=0.02",
+                f"{ACTOR}.clip_ratio_high=0.02",
+            ]
+        )
+
+    @once
+    def faults(self):
+        """Dr. GRPO in bypass mode, with micro-batches so small that some hold nothing but padding."""
+        return dict(
+            overrides=[
+                *BOTH,
+                "ext.skip_zero_advantage=true",
+                "trainer.total_training_steps=10",
+                "algorithm.norm_adv_by_std_in_grpo=false",
+                "algorithm.rollout_correction.bypass_mode=true",
+                f"{ACTOR}.policy_loss.loss_mode=bypass_mode",
+                f"+{ACTOR}.policy_loss.rollout_correction.loss_type=ppo_clip",
+                f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm",
+                f"{ACTOR}.loss_scale_factor=12",
+                f"{ACTOR}.ppo_micro_batch_size_per_gpu=8",
+                f"{ROLLOUT}.agent.default_agent_loop=faulty",
+            ]
+        )
+
+    @once
+    def several_outputs(self):
+        """With LoRA, KL in the reward, and routing and image fields on every row."""
+        return dict(
+            overrides=[
+                *BOTH,
+                "trainer.total_training_steps=4",
+                "algorithm.use_kl_in_reward=true",
+                f"{ROLLOUT}.n=4",
+                f"{ROLLOUT}.agent.default_agent_loop=stepwise",
+                f"{MODEL}.lora_rank=4",
+                f"{MODEL}.lora.merge=true",
+                f"{ACTOR}.optim.lr=3e-3",
+            ],
+            variables={"PROBE_IMAGES": "1"},
+        )
+
+
+# The runs in which both methods train, from the start or from a checkpoint.
+TRAINING_RUNS = [
+    "one_rank",
+    "two_ranks",
+    "restarted",
+    "from_stock",
+    "more_ranks",
+    "colocate_async",
+    "colocate_async_resumed",
+    "separate_async",
+    "faults",
+    "several_outputs",
+]

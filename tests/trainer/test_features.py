@@ -1,0 +1,68 @@
+"""That the verl features which the scenarios switch on really took part. The other files check what they train on."""
+
+import torch
+from harness.records import episodes_by_prompt, identity, is_padding, passed
+
+
+def replayed_rows(run):
+    return [row for step in run.steps for row in run.replayed(step)]
+
+
+def test_replayed_rows_keep_reference_log_probs_and_importance_weights(runs):
+    assert all({"ref_log_prob", "rollout_is_weights"} <= row.keys() for row in replayed_rows(runs.two_ranks))
+    assert any(map(is_padding, runs.two_ranks.rows("update")))
+
+
+def test_a_score_of_minus_one_is_a_failure(runs):
+    run = runs.two_ranks
+    assert {float(row["rm_scores"].sum()) for row in run.rows("fresh")} == {-1, 1}
+    rows = run.rows("fresh", 1)
+    assert abs(run.metrics[1]["ext/groups/unprefixed_pass_rate"] - sum(map(passed, rows)) / len(rows)) < 1e-9
+
+
+def test_the_group_filter_dropped_prefixed_groups(runs):
+    for run in (runs.from_stock, runs.colocate_async):
+        assert episodes_by_prompt(run.rows("dropped")).keys() & run.prefixes.keys()
+
+
+def test_async_rollouts_are_older_than_the_step_that_first_trains_on_them(runs):
+    for run in (runs.colocate_async, runs.separate_async):
+        seen = (run.first_seen[identity(row)] for row in replayed_rows(run))
+        assert any(row["tag"]["min_global_steps"] + 1 < step for step, row in seen)
+
+
+def test_a_users_sampler_stays_in_charge(runs):
+    run = runs.separate_async
+    assert all(run.metrics[step]["user/sampled"] == 32 and len(run.events("fresh", step)) == 2 for step in run.steps)
+
+
+def test_an_episode_with_several_outputs_is_replayed_whole(runs):
+    run = runs.several_outputs
+    for step in run.steps[1:]:
+        drawn = {identity(row)[:2] for row in run.replayed(step)}
+        whole = {key for key, (_, row) in run.first_seen.items() if key[:2] in drawn and row["response_mask"].any()}
+        assert set(map(identity, run.replayed(step))) == whole
+        assert len(whole) > len(drawn)
+
+
+def test_routing_and_image_fields_travel_with_a_replayed_row(runs):
+    for row in replayed_rows(runs.several_outputs):
+        assert torch.equal(row["routed_experts"][:, 0, 1].long(), row["input_ids"] % 7)
+        assert torch.equal(row["multi_modal_inputs"]["pixel_values"][:, 0].long(), row["input_ids"])
+
+
+def test_lora_trains_its_adapters_with_kl_in_the_reward(runs):
+    run = runs.several_outputs
+    gradients = run.events("update")[-1]["gradients"]
+    assert gradients and all("lora_" in name and value.any() for name, value in gradients.items())
+    assert run.metrics[run.steps[-1]]["actor/reward_kl_penalty"] != 0
+
+
+def test_pool_bytes_are_the_bytes_of_the_stored_tensors(runs):
+    run = runs.several_outputs
+    stored = run.events("stored", 2)[0]["tags"]
+    rows = [row for row in run.rows("fresh", 1) if row["key"] in stored]
+    tensors = [value for row in rows for value in [*row.values(), *row["multi_modal_inputs"].values()]]
+    log_probs = sum(4 * len(row["input_ids"]) for row in rows)  # the probe leaves this field out
+    expected = log_probs + sum(value.nbytes for value in tensors if isinstance(value, torch.Tensor))
+    assert run.metrics[1]["ext/replay/pool_bytes"] == expected

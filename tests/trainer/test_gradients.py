@@ -1,0 +1,73 @@
+"""The loss and gradients in verl's engine, against a reference that knows only the rows and the jobs."""
+
+import pytest
+import torch
+from harness import reference
+from harness.records import identity, is_padding
+from harness.scenarios import TRAINING_RUNS
+
+FULL_WEIGHT_RUNS = [name for name in TRAINING_RUNS if name != "several_outputs"]  # that one trains adapters
+
+
+def errors(run, step, live_from):
+    """For each optimizer step, the error of the loss and the relative error of the gradient."""
+    actor, mini_batches = run.config.actor_rollout_ref.actor, run.mini_batches(step)
+    for ranks in mini_batches:
+        rows = [row for rank in ranks for row in rank["rows"] if not is_padding(row)]
+        found = torch.cat([gradient.flatten() for gradient in ranks[0]["gradients"].values()])
+        found_loss = sum(rank["loss"] for rank in ranks) / len(ranks)
+        if not rows:
+            yield abs(found_loss), found.norm()
+            continue
+        # separate_async has one mini-batch in each update; otherwise they share the step's rows equally.
+        is_alone = len(run.events("fresh", step)) > 1
+        size = len(rows) if is_alone else len(run.trained(step)) / len(mini_batches)
+        model = reference.load(run.model, ranks[0]["weights"])
+        loss, gradients = reference.loss_and_gradients(model, rows, live_from, actor, size)
+        expected = torch.cat([gradients[name].flatten() for name in ranks[0]["gradients"]])
+        yield abs(loss - found_loss), (found - expected).norm() / expected.norm().clamp(min=1e-3)
+
+
+@pytest.mark.parametrize("run", FULL_WEIGHT_RUNS, indirect=True)
+def test_loss_and_gradients_match_the_reference(run):
+    for step in run.steps:
+        for loss_error, gradient_error in errors(run, step, run.live_from):
+            assert loss_error < 1e-5
+            assert gradient_error < 1e-4
+
+
+def test_a_mask_shifted_by_one_would_not_match(runs):
+    run = runs.one_rank
+
+    def one_early(row):
+        return run.live_from(row) - (row["uid"] in run.prefixes)
+
+    assert max(loss + gradient for step in run.steps[1:3] for loss, gradient in errors(run, step, one_early)) > 1e-2
+
+
+@pytest.mark.parametrize("run", ["one_rank", "two_ranks"], indirect=True)
+def test_stale_rows_have_a_ratio_of_current_over_birth_policy(run):
+    step = run.steps[-1]
+    replayed, ratios, advantages = set(map(identity, run.replayed(step))), [], []
+    for ranks in run.mini_batches(step):
+        model = reference.load(run.model, ranks[0]["weights"])
+        for row in (row for rank in ranks for row in rank["rows"] if identity(row) in replayed):
+            live = row["response_mask"].bool()
+            born = run.first_seen[identity(row)][0]
+            birth_policy = reference.load(run.model, run.mini_batches(born)[0][0]["weights"])
+            with torch.no_grad():
+                now, then = (reference.log_probs_from(each, row, run.live_from(row)) for each in (model, birth_policy))
+            torch.testing.assert_close(row["old_log_probs"][live], then, atol=1e-4, rtol=0)
+            ratios.append((now - then).exp())
+            advantages.append(row["advantages"][live])
+    ratio, advantage = torch.cat(ratios), torch.cat(advantages)
+    assert (ratio - 1).abs().max() > 0.01
+    clipped = torch.where(advantage > 0, ratio > 1.2, ratio < 0.8).float().mean()
+    assert run.metrics[step]["ext/replay/clip_fraction"] == pytest.approx(float(clipped), abs=1e-6)
+    assert run.metrics[step]["ext/replay/ess"] == pytest.approx(float(ratio.mean() ** 2 / ratio.square().mean()), abs=1e-5)
+
+
+@pytest.mark.parametrize("run", ["one_rank", "two_ranks", "several_outputs"], indirect=True)
+def test_the_rollout_server_has_each_steps_weights(run):
+    tolerance = 0.1 if run.config.actor_rollout_ref.model.lora_rank else 1e-4  # verl merges adapters in bf16
+    assert all(run.metrics[step]["training/rollout_probs_diff_max"] < tolerance for step in run.steps)
