@@ -40,6 +40,11 @@ class PrefixConfig(_Section):
     max_share: float = Field(default=0.5, gt=0, le=1, description="Largest share of a batch's prompts given to jobs.")
     max_waiting: int = Field(default=1024, ge=1, description="Most waiting jobs; the oldest leave first.")
     max_wait_steps: int = Field(default=4, ge=1, description="A job not started within this many steps is dropped.")
+    max_replayed_turns: int | None = Field(default=None, ge=1, description="Most whole turns in a prefix.")
+    max_remaining_turns: int | None = Field(default=None, ge=1, description="Most turns that a head start leaves out.")
+    on_divergence: Literal["keep", "restart"] = Field(
+        default="keep", description="When a replayed turn gets another observation: keep it, or restart unprefixed."
+    )
     success_key: str | None = Field(default="acc", description="The reward field that says whether a rollout passed.")
     success_threshold: float = Field(default=0.5, description="Without that field, the score that counts as a pass.")
 
@@ -53,9 +58,25 @@ class PrefixConfig(_Section):
         return self
 
 
+class SweConfig(_Section):
+    backend: Literal["auto", "apptainer", "docker", "bubblewrap", "unisolated"] = Field(
+        default="auto", description="What runs the agent's commands. `auto` never picks `unisolated`."
+    )
+    image_dir: str | None = Field(default=None, description="Apptainer: a folder of images that were pulled before.")
+    read_only: list[str] = Field(default=[], description="bubblewrap: host paths to show, besides `/usr`.")
+    network: bool = Field(default=False, description="Let commands use the network.")
+    command_timeout: float = Field(default=90, gt=0, description="Seconds for one of the agent's commands.")
+    test_timeout: float = Field(default=900, gt=0, description="Seconds for the task's tests; slower ones fail.")
+    start_timeout: float = Field(default=900, gt=0, description="Seconds to start or copy a sandbox.")
+    max_output_bytes: int = Field(default=16_000, ge=200, description="Of longer output the agent sees both ends.")
+    max_parallel_commands: int = Field(default=16, ge=1, description="Commands at once in one agent worker.")
+    clone_prefix: bool = Field(default=True, description="Execute a prefix once, and copy the result for its group.")
+
+
 class ExtConfig(_Section):
     replay: ReplayConfig = ReplayConfig()
     prefix: PrefixConfig = PrefixConfig()
+    swe: SweConfig = SweConfig()
     skip_zero_advantage: bool = Field(default=False, description="Leave rows with no advantage out of the update.")
     seed: int = Field(default=0, ge=0, description="Seeds the draws and the choice of trajectories.")
 

@@ -2,3 +2,6 @@
 - {name: slow, _target_: harness.user_code.SlowLoop}
 - {name: faulty, _target_: harness.user_code.FaultyLoop}
 - {name: stepwise, _target_: harness.user_code.StepwiseLoop}
+- {name: tally, _target_: harness.agents.TallyLoop, habit: null}
+- {name: rewrites, _target_: harness.agents.TallyLoop, habit: rewrites}
+- {name: concurrent, _target_: harness.agents.TallyLoop, habit: concurrent}

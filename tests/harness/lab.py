@@ -28,7 +28,7 @@ class Lab:
         self._sockets = Path(tempfile.mkdtemp(prefix="vxt", dir="/tmp"))
         self._environment = {
             **os.environ,
-            "PYTHONPATH": str(HERE.parent),
+            "PYTHONPATH": f"{HERE.parent}:{HERE.parent.parent}",
             "OMP_NUM_THREADS": "1",
             "HF_HUB_OFFLINE": "1",
             "RAY_DEDUP_LOGS": "0",

@@ -123,3 +123,23 @@ if os.environ.get("PROBE_IMAGES"):
         @patch_function_wrapper(module, "AgentLoopWorker._compute_multi_modal_inputs")
         def inputs(original, _, args, kwargs):
             return {"pixel_values": args[1].float()[:, None]}
+
+
+if os.environ.get("PROBE_SCRIPTED_POLICY"):
+
+    @when_imported("verl_ext.cpu.server")
+    def _script_the_server(module):
+        """The one exception to wrapping only verl: the server's tokens come from a script, not from the model."""
+        from transformers import AutoTokenizer
+
+        from harness.agents import Policy
+
+        tokenizer, policy = AutoTokenizer.from_pretrained(os.environ["PROBE_SCRIPTED_POLICY"]), Policy()
+
+        def generate(model, requests, aborted):
+            for request in requests:
+                request.token_ids = tokenizer.encode(policy(tokenizer.decode(request.prompt_ids)) + "<|im_end|>")
+                request.log_probs, request.finished = [-1.0] * len(request.token_ids), True
+                record("generate", prompt=request.prompt_ids, reply=request.token_ids)
+
+        module.generate = generate

@@ -5,6 +5,8 @@ from array import array
 from collections import defaultdict
 from functools import cached_property
 
+import torch
+
 from harness.settings import compose_config
 from verl_ext.metrics_log import read_metrics
 
@@ -99,10 +101,26 @@ class Run:
         tokens = {uid: array("i", b"".join([*job["turns"], job["opening"]])).tolist() for uid, job in jobs.items() if job}
         return {uid: prefix for uid, prefix in tokens.items() if prefix}
 
-    def live_from(self, row):
-        """The first position that should have a loss, going by the job alone."""
+    def live_tokens(self, row):
+        """Which response tokens should have a loss, going by the job alone, or by the scripted server's log."""
+        positions = torch.arange(len(row["prompts"]), len(row["input_ids"]))
+        if self.events("generate"):
+            live = torch.zeros_like(positions, dtype=torch.bool)
+            for start, end in self.generated_spans(row):
+                live |= (start <= positions) & (positions < end)
+            return live
         replayed = len(self.prefixes.get(row["uid"], ())) if row["extra_fields"].get("fault") != "no budget" else 0
-        return max(QUESTION_TOKENS + replayed, len(row["prompts"]))
+        return positions >= QUESTION_TOKENS + replayed
+
+    def generated_spans(self, row):
+        """Where the row holds a reply that the server gave in the row's own step."""
+        ids = row["input_ids"].tolist()
+        spans = {}
+        for call in self.events("generate", row["global_steps"]):
+            start, end = len(call["prompt"]), len(call["prompt"]) + len(call["reply"])
+            if ids[start + 1 : end] == call["reply"][1:]:  # one loop rewrites a first token
+                spans[start] = end
+        return sorted(spans.items())
 
     def prefixes_in_flight(self, step):
         """The prefixed prompts that were sent out before ``step``'s checkpoint, and unfinished after it."""

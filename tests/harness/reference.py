@@ -10,17 +10,17 @@ def load(model_folder, weights):
     return model
 
 
-def log_probs_from(model, row, start):
-    ids = row["input_ids"]
+def response_log_probs(model, row):
+    ids, start = row["input_ids"], len(row["prompts"])
     return model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1).gather(-1, ids[start:, None])[:, 0]
 
 
-def loss_and_gradients(model, rows, live_from, actor, rows_per_mini_batch):
-    """``live_from(row)`` is the first position of the whole sequence that has a loss. The rows' masks are not used."""
+def loss_and_gradients(model, rows, live_tokens, actor, rows_per_mini_batch):
+    """``live_tokens(row)`` says which response tokens have a loss. The rows' masks are not used."""
     token_losses = []
     for row in rows:
-        live = slice(live_from(row) - len(row["prompts"]), None)
-        log_probs = log_probs_from(model, row, live_from(row))
+        live = live_tokens(row)
+        log_probs = response_log_probs(model, row)[live]
         log_ratio, advantages = log_probs - row["old_log_probs"][live], row["advantages"][live]
         if actor.policy_loss.loss_mode == "gspo":
             log_ratio = log_probs - log_probs.detach() + log_ratio.mean().detach()

@@ -2,6 +2,10 @@
 
 import functools
 
+import pyarrow.parquet
+
+from harness import repos
+from harness.lab import HERE
 from harness.settings import ACTOR, MODEL, ROLLOUT
 
 BOTH = ["+ext=both", "ext.replay.warmup_steps=1", "ext.replay.tau_max=2", "ext.prefix.cooldown_steps=1"]
@@ -177,6 +181,40 @@ class Scenarios:
                 f"{ACTOR}.optim.lr=3e-3",
             ],
             variables={"PROBE_IMAGES": "1"},
+        )
+
+    @once
+    def agents(self):
+        """verl's tool_agent, a user's loop, the SWE agent and two loops that can't be replayed, side by side."""
+        task = repos.make_task(self.lab.folder / "repos", "median").model_dump_json()
+        kinds = [("tool_agent", "tally 1"), ("tally", "tally 3"), ("verl_ext_swe", "median 1")]
+        kinds += [("rewrites", "tally 1"), ("concurrent", "tally 1"), ("tally", "tally 2")]
+        rows = [
+            {
+                "data_source": agent,
+                "agent_name": agent,
+                "prompt": [{"role": "user", "content": f"{text} #{index}"}],
+                "reward_model": {"ground_truth": ""},
+                "extra_info": {"index": index, "swe": task},
+            }
+            for index, (agent, text) in enumerate(kinds * 3)
+        ]
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), self.lab.folder / "agents.parquet")
+        return dict(
+            overrides=[
+                *BOTH,
+                "trainer.total_training_steps=3",
+                f"data.train_files={self.lab.folder / 'agents.parquet'}",
+                "data.train_batch_size=6",
+                "data.max_prompt_length=32",
+                "data.max_response_length=1024",
+                "reward.custom_reward_function.path=pkg://harness.agents",
+                "reward.custom_reward_function.name=tally_reward",
+                f"{ACTOR}.ppo_mini_batch_size=3",
+                f"{ROLLOUT}.n=4",
+                f"{ROLLOUT}.multi_turn.tool_config_path={HERE / 'tools.yaml'}",
+            ],
+            variables={"PROBE_SCRIPTED_POLICY": str(self.lab.model)},
         )
 
 

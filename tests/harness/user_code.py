@@ -87,6 +87,7 @@ class StepwiseLoop(AgentLoopBase):
                     response_mask=[1] * len(reply.token_ids),
                     response_logprobs=reply.log_probs,
                     routed_experts=np.array(history + reply.token_ids)[:, None, None] % np.array([[5, 7]]),
+                    num_turns=2,
                     metrics={},
                     extra_fields=reply.extra_fields,
                 )

@@ -9,7 +9,7 @@ from harness.scenarios import TRAINING_RUNS
 FULL_WEIGHT_RUNS = [name for name in TRAINING_RUNS if name != "several_outputs"]  # that one trains adapters
 
 
-def errors(run, step, live_from):
+def errors(run, step, live_tokens):
     """For each optimizer step, the error of the loss and the relative error of the gradient."""
     actor, mini_batches = run.config.actor_rollout_ref.actor, run.mini_batches(step)
     for ranks in mini_batches:
@@ -23,15 +23,15 @@ def errors(run, step, live_from):
         is_alone = len(run.events("fresh", step)) > 1
         size = len(rows) if is_alone else len(run.trained(step)) / len(mini_batches)
         model = reference.load(run.model, ranks[0]["weights"])
-        loss, gradients = reference.loss_and_gradients(model, rows, live_from, actor, size)
+        loss, gradients = reference.loss_and_gradients(model, rows, live_tokens, actor, size)
         expected = torch.cat([gradients[name].flatten() for name in ranks[0]["gradients"]])
         yield abs(loss - found_loss), (found - expected).norm() / expected.norm().clamp(min=1e-3)
 
 
-@pytest.mark.parametrize("run", FULL_WEIGHT_RUNS, indirect=True)
+@pytest.mark.parametrize("run", [*FULL_WEIGHT_RUNS, "agents"], indirect=True)
 def test_loss_and_gradients_match_the_reference(run):
     for step in run.steps:
-        for loss_error, gradient_error in errors(run, step, run.live_from):
+        for loss_error, gradient_error in errors(run, step, run.live_tokens):
             assert loss_error < 1e-5
             assert gradient_error < 1e-4
 
@@ -40,7 +40,7 @@ def test_a_mask_shifted_by_one_would_not_match(runs):
     run = runs.one_rank
 
     def one_early(row):
-        return run.live_from(row) - (row["uid"] in run.prefixes)
+        return run.live_tokens(row) | run.live_tokens(row).roll(-1)
 
     assert max(loss + gradient for step in run.steps[1:3] for loss, gradient in errors(run, step, one_early)) > 1e-2
 
@@ -56,7 +56,7 @@ def test_stale_rows_have_a_ratio_of_current_over_birth_policy(run):
             born = run.first_seen[identity(row)][0]
             birth_policy = reference.load(run.model, run.mini_batches(born)[0][0]["weights"])
             with torch.no_grad():
-                now, then = (reference.log_probs_from(each, row, run.live_from(row)) for each in (model, birth_policy))
+                now, then = (reference.response_log_probs(each, row)[live] for each in (model, birth_policy))
             torch.testing.assert_close(row["old_log_probs"][live], then, atol=1e-4, rtol=0)
             ratios.append((now - then).exp())
             advantages.append(row["advantages"][live])

@@ -3,7 +3,6 @@
 from collections import Counter
 
 import pytest
-import torch
 from harness.lab import TRAINING
 from harness.records import QUESTION_TOKENS, episodes_by_prompt, passed, question
 from harness.scenarios import TRAINING_RUNS
@@ -49,7 +48,7 @@ def test_both_masks_are_zero_over_the_prefix_and_nowhere_else(run):
     rows = [row for step in run.steps for row in run.trained(step)]
     assert any(row["uid"] in run.prefixes for row in rows)
     for row in rows:
-        live = torch.arange(len(row["prompts"]), len(row["input_ids"])) >= run.live_from(row)
+        live = run.live_tokens(row)
         assert row["response_mask"].tolist() == row["loss_mask"].tolist() == live.long().tolist()
         for name in ("responses", "rollout_log_probs", "old_log_probs", "advantages"):
             assert len(row[name]) == len(live)

@@ -18,7 +18,7 @@ _CHAT_TEMPLATE = (
 )
 
 
-def _tokenizer() -> Qwen2Tokenizer:
+def byte_tokenizer() -> Qwen2Tokenizer:
     """One token for each byte."""
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     vocabulary = {token: index for index, token in enumerate([*specials, *sorted(ByteLevel.alphabet())])}
@@ -41,7 +41,7 @@ def warm_start(folder: Path, on_step: Callable[[], None] = lambda: None) -> None
     """Train the model to imitate the teacher, and save it with its tokenizer."""
     torch.manual_seed(0)
     rng = random.Random(0)
-    tokenizer = _tokenizer()
+    tokenizer = byte_tokenizer()
     config = Qwen3Config(
         vocab_size=len(tokenizer),
         hidden_size=64,

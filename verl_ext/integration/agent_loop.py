@@ -1,6 +1,7 @@
 """Runs the user's own agent loop, unchanged, against a client that replays a prefix."""
 
 from array import array
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -20,20 +21,29 @@ def pack_job(agent_name: str, prefix: Prefix) -> dict[str, Any]:
     return {
         "agent_name": agent_name,
         "turns": [array("i", turn).tobytes() for turn in prefix.turns],
+        "observations": prefix.observations,
         "opening": array("i", prefix.opening).tobytes(),
     }
 
 
 def _unpack_prefix(job: dict[str, Any]) -> Prefix:
-    return Prefix([array("i", turn).tolist() for turn in job["turns"]], array("i", job["opening"]).tolist())
+    turns = [array("i", turn).tolist() for turn in job["turns"]]
+    return Prefix(turns, list(job["observations"]), array("i", job["opening"]).tolist())
+
+
+class _Diverged(BaseException):
+    """Ends an episode in strict mode. Like a cancellation, it passes a loop's ``except Exception``."""
 
 
 class EpisodeClient:
     """Stands in for ``server_manager`` in one episode. Not a dataclass: Hydra would turn that into a config."""
 
-    def __init__(self, server: Any, rollout_config: Any, prefix: Prefix, weights_version: int) -> None:
+    def __init__(self, server: Any, config: Any, prefix: Prefix, weights_version: int) -> None:
+        self.replaying = False
+        """Whether the latest reply was a whole saved turn. Siblings get the same one, so a loop may share its work."""
         self._server = server
-        self._rollout_config = rollout_config
+        self._rollout_config = config.actor_rollout_ref.rollout
+        self._strict = config.ext.prefix.on_divergence == "restart"
         self._dispatch_version = weights_version
         self._live_versions: list[int] = []
         self.transcript = Transcript(prefix)
@@ -48,8 +58,10 @@ class EpisodeClient:
     ) -> TokenOutput:
         prompt = list(prompt_ids)  # the loop may extend its own list
         limit_key, limit = self._limit(len(prompt), sampling_params)
-        saved, is_whole_turn = self.transcript.begin_call(prompt, limit)
-        if is_whole_turn:
+        saved, self.replaying = self.transcript.begin_call(prompt, limit)
+        if self._strict and self.transcript.trace.divergences:
+            raise _Diverged
+        if self.replaying:
             stamps = dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), self._dispatch_version)
             output = TokenOutput(token_ids=[], stop_reason="completed", extra_fields=stamps)
         else:
@@ -103,14 +115,18 @@ class PrefixAgentLoop:
 
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> Any:
         job = kwargs.pop(COLUMN)
-        rollout_config = self._loop_arguments["trainer_config"].config.actor_rollout_ref.rollout
-        # An episode whose prefix left nothing to train on, or can't be located in its output, runs again without one.
+        config, server = self._loop_arguments["trainer_config"].config, self._loop_arguments["server_manager"]
+        divergences = 0
+        # If the prefix diverges in strict mode, leaves nothing to train on, or can't be located in the output,
+        # the episode runs again without one.
         for prefix in (_unpack_prefix(job), Prefix()):
-            server = self._loop_arguments["server_manager"]
-            client = EpisodeClient(server, rollout_config, prefix, weights_version=int(kwargs["global_steps"]) - 1)
-            result = await self._build_loop(job["agent_name"], client).run(sampling_params, **kwargs)
-            if client.finish(result if isinstance(result, list) else [result]):
-                break
+            client = EpisodeClient(server, config, prefix, weights_version=int(kwargs["global_steps"]) - 1)
+            with suppress(_Diverged):
+                result = await self._build_loop(job["agent_name"], client).run(sampling_params, **kwargs)
+                client.transcript.trace.divergences += divergences
+                if client.finish(result if isinstance(result, list) else [result]):
+                    break
+            divergences = client.transcript.trace.divergences
         return result
 
     def _build_loop(self, name: str, client: EpisodeClient) -> Any:

@@ -8,6 +8,7 @@ from wrapt import when_imported
 
 from verl_ext import __version__
 from verl_ext.integration.config_group import RESOLVER, is_requested
+from verl_ext.tasks.swe import SWE_AGENT_NAME
 
 AGENT_NAME = "verl_ext_prefix"
 
@@ -27,8 +28,9 @@ def _extend_trainers(module: ModuleType) -> None:
 
 
 @when_imported("verl.experimental.agent_loop.agent_loop")
-def _register_agent_loop(module: ModuleType) -> None:
+def _register_agent_loops(module: ModuleType) -> None:
     module._agent_loop_registry[AGENT_NAME] = {"_target_": "verl_ext.integration.agent_loop.PrefixAgentLoop"}
+    module._agent_loop_registry[SWE_AGENT_NAME] = {"_target_": "verl_ext.integration.swe_loop.SweAgentLoop"}
 
 
 OmegaConf.register_new_resolver(RESOLVER, lambda: __version__, replace=True)

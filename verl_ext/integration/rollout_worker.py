@@ -17,7 +17,7 @@ from verl_ext.integration.agent_loop import COLUMN, pack_job
 from verl_ext.integration.episodes import Episode
 from verl_ext.integration.plugin import AGENT_NAME
 from verl_ext.prefix.buckets import Bucket, classify
-from verl_ext.prefix.cuts import Prefix, can_cut
+from verl_ext.prefix.cuts import Prefix, Trajectory, can_cut
 from verl_ext.prefix.episode import turn_spans
 from verl_ext.prefix.scheduler import Group, PrefixScheduler
 from verl_ext.prefix.signal import signal_metrics
@@ -102,23 +102,18 @@ class RolloutWorker:
             by_uid[episode.uid].append(episode)
             self._count(episode)
         flights = {uid: self._flights.pop(uid, _Flight(-1, self._group_size)) for uid in by_uid}
-        sources: dict[str, list[slice]] = {}
+        sources: list[Episode] = []
         groups = {}
         for uid, members in by_uid.items():
             if (group := self._group(uid, flights[uid], members)) is None:
                 self._counts["ignored"] += 1
                 continue
             groups[uid] = group
-            bucket = classify(group.count, self.config) if uid in self.prompts else None
-            for episode in members:
-                if bucket and episode.passed == bucket.is_hard and (spans := _replayable_spans(episode)):
-                    sources[episode.keys[-1]] = spans
-        turns = {
-            key: [row["input_ids"][span].tolist() for span in spans]
-            for (key, spans), row in zip(sources.items(), storage.read(list(sources), ["input_ids"]), strict=True)
-        }
+            if uid in self.prompts and (bucket := classify(group.count, self.config)):
+                sources += [episode for episode in members if episode.passed == bucket.is_hard]
+        saved = _read_trajectories(sources)
         for uid, group in groups.items():
-            trajectories = [turns.get(episode.keys[-1]) for episode in by_uid[uid]]
+            trajectories = [saved.get(episode.keys[-1]) for episode in by_uid[uid]]
             self._finished.append((flights[uid].order, replace(group, trajectories=trajectories)))
         return sorted(episodes, key=lambda episode: flights[episode.uid].order)
 
@@ -138,6 +133,7 @@ class RolloutWorker:
             return
         self._counts["tokens_replayed"] += episode.trace.tokens_replayed
         self._counts["tokens_generated"] += episode.trace.tokens_generated
+        self._counts["divergences"] += episode.trace.divergences
         if reason := episode.trace.irregular:
             self._counts["irregular_episodes"] += 1
             if reason not in self._warned:
@@ -153,7 +149,7 @@ class RolloutWorker:
         metrics = {f"ext/groups/{name}": value for name, value in signal.items()}
         if self.config.enable:
             self.scheduler.observe(groups)
-            names = ("tokens_replayed", "tokens_generated", "fallbacks", "irregular_episodes")
+            names = ("tokens_replayed", "tokens_generated", "divergences", "fallbacks", "irregular_episodes")
             prefix = {**self.scheduler.metrics(), **{name: self._counts[name] for name in names}}
             metrics.update({f"ext/prefix/{name}": value for name, value in prefix.items()})
         wanted = {*self._delayed, *self._flights, *(job.prompt_id for job in self.scheduler.waiting)}
@@ -186,8 +182,12 @@ class RolloutWorker:
             self._flights[uid] = _Flight(flight["order"], flight["size"], bucket, Prefix(**flight["prefix"]))
 
 
-def _replayable_spans(episode: Episode) -> list[slice]:
-    if episode.trace is None or episode.trace.irregular:
-        return []
-    spans = turn_spans(episode.trace, episode.lengths[-1])
-    return spans if can_cut([span.stop - span.start for span in spans]) else []
+def _read_trajectories(episodes: Sequence[Episode]) -> dict[str, Trajectory]:
+    """By the key of its last output, the trajectory of each episode that can be replayed."""
+    traces = {each.keys[-1]: each.trace for each in episodes if each.trace and not each.trace.irregular}
+    trajectories = {}
+    for (key, trace), row in zip(traces.items(), storage.read(list(traces), ["input_ids"]), strict=True):
+        turns = [row["input_ids"][span].tolist() for span in turn_spans(trace, len(row["input_ids"]))]
+        if can_cut([len(turn) for turn in turns]):
+            trajectories[key] = Trajectory(turns, list(trace.observations[: len(turns) - 1]))
+    return trajectories

@@ -3,8 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-Turns = Sequence[Sequence[int]]
-"""The token ids that the policy generated in an episode, one sequence for each call."""
+
+@dataclass(frozen=True)
+class Trajectory:
+    turns: list[list[int]]
+    """The token ids that the policy generated, one list for each call."""
+    observations: list[int] = field(default_factory=list)
+    """A checksum of what the environment said after each turn but the last. The text itself is never replayed."""
 
 
 @dataclass(frozen=True)
@@ -12,10 +17,8 @@ class Prefix:
     """What an episode is given instead of generating it: whole ``turns``, then the ``opening`` of the next."""
 
     turns: list[list[int]] = field(default_factory=list)
+    observations: list[int] = field(default_factory=list)
     opening: list[int] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return bool(self.turns or self.opening)
 
 
 def can_cut(turn_lengths: Sequence[int]) -> bool:
@@ -23,12 +26,20 @@ def can_cut(turn_lengths: Sequence[int]) -> bool:
     return all(turn_lengths) and sum(turn_lengths) > 1
 
 
-def cut(turns: Turns, ratio: float) -> Prefix:
-    """Keep ``ratio`` of the turns, or of a lone turn's tokens: at least one, and never the last."""
-    if len(turns) > 1:
-        return Prefix(turns=[list(turn) for turn in turns[: _kept(len(turns), ratio)]])
-    return Prefix(opening=list(turns[0][: _kept(len(turns[0]), ratio)]))
+def cut(
+    trajectory: Trajectory, ratio: float, max_replayed: int | None = None, max_remaining: int | None = None
+) -> Prefix:
+    """Keep ``ratio`` of the turns, or of a lone turn's tokens: at least one, and never the last.
+
+    The caps count whole turns. Where they conflict, ``max_replayed`` wins.
+    """
+    turns = trajectory.turns
+    if len(turns) == 1:
+        return Prefix(opening=turns[0][: _share(len(turns[0]), ratio)])
+    kept = max(_share(len(turns), ratio), len(turns) - (max_remaining or len(turns)))
+    kept = min(kept, max_replayed or kept)
+    return Prefix(turns[:kept], trajectory.observations[:kept])
 
 
-def _kept(total: int, ratio: float) -> int:
+def _share(total: int, ratio: float) -> int:
     return min(max(int(ratio * total + 0.5), 1), total - 1)

@@ -1,5 +1,7 @@
 """Follows one episode's calls to the policy: what to replay in each, and which positions get no loss."""
 
+import zlib
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +14,10 @@ class Trace:
 
     turns: list[list[int]] = field(default_factory=list)
     """[start, end) of each call's tokens, counted from the start of the prompt."""
+    observations: list[int] = field(default_factory=list)
+    """A checksum of the tokens between each call and the next."""
+    divergences: int = 0
+    """How many replayed turns got another observation than they did the first time."""
     tokens_replayed: int = 0
     tokens_generated: int = 0
     irregular: str | None = None
@@ -44,11 +50,19 @@ class Transcript:
         if self.trace.irregular:
             return [], False
         turn = len(self.trace.turns)
+        if len(self.trace.observations) < turn:
+            self._observe(prompt[len(self._history) :])
         if turn < len(self.prefix.turns):
             return list(self.prefix.turns[turn]), True
         if turn == len(self.prefix.turns) and len(self.prefix.opening) < budget:
             return list(self.prefix.opening), False
         return [], False
+
+    def _observe(self, tokens: Sequence[int]) -> None:
+        checksum, index = zlib.crc32(array("i", tokens)), len(self.trace.observations)
+        self.trace.observations.append(checksum)
+        if index < len(self.prefix.observations) and checksum != self.prefix.observations[index]:
+            self.trace.divergences += 1
 
     def end_call(self, prompt: Sequence[int], replayed: Sequence[int], generated: Sequence[int]) -> None:
         self._open_calls -= 1

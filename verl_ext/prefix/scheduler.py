@@ -10,7 +10,7 @@ import numpy as np
 from verl_ext.config import PrefixConfig
 from verl_ext.prefix.buckets import Bucket, active_buckets, classify
 from verl_ext.prefix.controller import RatioController
-from verl_ext.prefix.cuts import Prefix, Turns, cut
+from verl_ext.prefix.cuts import Prefix, Trajectory, cut
 from verl_ext.prefix.signal import PassCount
 
 
@@ -20,7 +20,7 @@ class Group:
 
     prompt_id: str
     passed: Sequence[bool]
-    trajectories: Sequence[Turns | None]
+    trajectories: Sequence[Trajectory | None]
     """None where an episode can't be replayed."""
     bucket: Bucket | None = None
     """The bucket whose job this group ran, if it was prefixed."""
@@ -32,11 +32,11 @@ class Group:
 
 @dataclass(frozen=True)
 class Job:
-    """A prompt that waits to be rolled again, from part of ``turns``."""
+    """A prompt that waits to be rolled again, from part of ``trajectory``."""
 
     prompt_id: str
     bucket: Bucket
-    turns: list[list[int]]
+    trajectory: Trajectory
     born: int
 
 
@@ -69,7 +69,12 @@ class PrefixScheduler:
         count = min(limit, self._quota - self._counts["started"], len(self.waiting))
         self._counts["started"] += count
         jobs = [self.waiting.popleft() for _ in range(count)]
-        return [(job, cut(job.turns, self.controllers[job.bucket].ratio)) for job in jobs]
+        return [(job, self._cut(job)) for job in jobs]
+
+    def _cut(self, job: Job) -> Prefix:
+        # A handicap that is pushed to the last few turns would decide the outcome.
+        max_remaining = self.config.max_remaining_turns if job.bucket.is_hard else None
+        return cut(job.trajectory, self.controllers[job.bucket].ratio, self.config.max_replayed_turns, max_remaining)
 
     def observe(self, groups: Sequence[Group]) -> None:
         """Take in all groups that finished in the step, whether or not they were trained on."""
@@ -87,13 +92,12 @@ class PrefixScheduler:
         if bucket is None:
             return
         sources = [
-            turns
-            for passed, turns in zip(group.passed, group.trajectories, strict=True)
-            if turns is not None and passed == bucket.is_hard
+            trajectory
+            for passed, trajectory in zip(group.passed, group.trajectories, strict=True)
+            if trajectory is not None and passed == bucket.is_hard
         ]
         if sources:
-            turns = sources[self._rng.integers(len(sources))]
-            self.waiting.append(Job(group.prompt_id, bucket, [list(map(int, turn)) for turn in turns], self._step))
+            self.waiting.append(Job(group.prompt_id, bucket, sources[self._rng.integers(len(sources))], self._step))
             self._counts["queued"] += 1
 
     def metrics(self) -> dict[str, float]:
@@ -108,7 +112,7 @@ class PrefixScheduler:
         return {
             "rng": self._rng.bit_generator.state,
             "controllers": {bucket.value: each.state_dict() for bucket, each in self.controllers.items()},
-            "waiting": [{**vars(job), "bucket": job.bucket.value} for job in self.waiting],
+            "waiting": [{**vars(job), "bucket": job.bucket.value, "trajectory": vars(job.trajectory)} for job in self.waiting],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -117,7 +121,10 @@ class PrefixScheduler:
         for bucket, controller in self.controllers.items():
             if bucket.value in state["controllers"]:
                 controller.load_state_dict(state["controllers"][bucket.value])
-        jobs = (Job(**{**fields, "bucket": Bucket(fields["bucket"])}) for fields in state["waiting"])
+        jobs = (
+            Job(job["prompt_id"], Bucket(job["bucket"]), Trajectory(**job["trajectory"]), job["born"])
+            for job in state["waiting"]
+        )
         self.waiting = deque(job for job in jobs if job.bucket in self.controllers)
 
 
