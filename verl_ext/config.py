@@ -1,6 +1,7 @@
 """The ``ext.*`` keys: their types, bounds and defaults."""
 
 import difflib
+import json
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -20,7 +21,9 @@ class ReplayConfig(_Section):
     priority_exponent: float = Field(default=0.5, ge=0, description="Power of the priority; 0 draws uniformly.")
     warmup_steps: int = Field(default=20, ge=0, description="Steps in which the pool fills and nothing is drawn.")
     capacity: int = Field(default=30_000, ge=1, description="Most rows in the pool; the oldest leave first.")
-    max_bytes: int | None = Field(default=32 << 30, ge=1, description="Most tensor bytes in the pool; null for no limit.")
+    max_bytes: int | None = Field(
+        default=32 << 30, ge=1, description="Most tensor bytes in the pool; null for no limit."
+    )
 
 
 class PrefixConfig(_Section):
@@ -111,7 +114,8 @@ def _describe(problem: Mapping[str, Any]) -> str:
             key += f".{next(iter(value))}"
         (nearest,) = difflib.get_close_matches(key, defaults, n=1, cutoff=0)
         return f"{key} is not a key. Did you mean {nearest}?"
+    key = ".".join(key.split(".")[:3])  # of a list, not of its item
     if key not in defaults:
         return f"{key}={problem['input']!r} is a section, not a value. Use +ext=replay, +ext=prefix or +ext=both."
     rule = problem["msg"].replace("Input should", "it must")
-    return f"{key}={problem['input']!r} is not allowed: {rule}. The default is {defaults[key]!r}."
+    return f"{key}={problem['input']!r} is not allowed: {rule}. The default is {json.dumps(defaults[key])}."

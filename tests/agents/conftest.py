@@ -9,7 +9,9 @@ import psutil
 import pytest
 from harness import repos
 
-PROGRAMS = "bash sh cat chmod cp dirname base64 env git head id kill ln ls mkdir mktemp mv python3 rm setsid sleep sha256sum"
+PROGRAMS = (
+    "bash sh cat chmod cp dirname base64 env git head id kill ln ls mkdir mktemp mv python3 rm setsid sleep sha256sum"
+)
 PROGRAMS += " find sort tar touch true xargs yes"
 PACKAGES = "pytest _pytest pluggy iniconfig packaging attr py py.py pygments"
 
@@ -41,7 +43,7 @@ def apptainer_image(tmp_path_factory):
         (root / folder).mkdir(parents=True)
     for name in ("passwd", "group", "hosts", "hostname", "resolv.conf"):
         (root / "etc" / name).touch()
-    trial = subprocess.run(["apptainer", "exec", "--containall", root, "true"], capture_output=True, text=True)
+    trial = subprocess.run(["apptainer", "exec", "--userns", root, "true"], capture_output=True, text=True)
     if trial.returncode:
         pytest.skip(f"apptainer does not start here: {trial.stderr}")
     return str(root)

@@ -56,7 +56,9 @@ def test_an_episode_whose_prefix_uses_up_the_budget_runs_again_unprefixed(bench,
     assert (output.response_mask[0], trace_of(output).tokens_replayed) == (1, 0)
 
 
-@pytest.mark.parametrize(("agent", "reason"), [("rewrites", "rewrites its history"), ("concurrent", "generates concurrently")])
+@pytest.mark.parametrize(
+    ("agent", "reason"), [("rewrites", "rewrites its history"), ("concurrent", "generates concurrently")]
+)
 def test_an_episode_that_turns_irregular_under_a_prefix_runs_again_unprefixed(bench, agent, reason):
     opening = Prefix(opening=TOKENIZER.encode("<tool"))
     prefix = opening if agent == "concurrent" else cut(trajectory_of(bench.run("tally", ADDING, "q")[0]), 0.5)

@@ -52,8 +52,10 @@ def run_group(bench, task, policies, prefix=None):
 
 @pytest.mark.parametrize("name", repos.BUGS)
 def test_the_tree_after_k_replayed_turns_is_the_originals_and_the_episode_goes_on_to_pass(
-    backend, make_task, name, executed
+    backend, make_task, name, executed, request
 ):
+    if backend == "apptainer" and name != "median" and not request.config.getoption("--slow"):
+        pytest.skip("half a minute for each repository on Apptainer: give --slow")
     bench, task, turns = Bench(f"ext.swe.backend={backend}"), make_task(name), repos.mending_turns(name)
     policy = following([*turns[:-1], repos.call("bash", command="true"), turns[-1]])
     (original,) = run_group(bench, task, [policy])
@@ -67,7 +69,9 @@ def test_the_tree_after_k_replayed_turns_is_the_originals_and_the_episode_goes_o
 
 
 @pytest.mark.parametrize("clone", [True, False])
-def test_siblings_start_from_the_same_tree_and_never_see_each_others_files(backend, make_task, clone, executed, ungraded):
+def test_siblings_start_from_the_same_tree_and_never_see_each_others_files(
+    backend, make_task, clone, executed, ungraded
+):
     bench, task = Bench(f"ext.swe.backend={backend}", f"ext.swe.clone_prefix={clone}"), make_task()
     turns = repos.mending_turns("median")
     (original,) = run_group(bench, task, [following(turns)])
@@ -75,7 +79,9 @@ def test_siblings_start_from_the_same_tree_and_never_see_each_others_files(backe
     executed.clear()
 
     def sibling(index):
-        write = repos.call("bash", command=f"echo by-{index} >> notes/log; echo by-{index} > /tmp/mine; echo by-{index} > ~/mine")
+        write = repos.call(
+            "bash", command=f"echo by-{index} >> notes/log; echo by-{index} > /tmp/mine; echo by-{index} > ~/mine"
+        )
         return following([*turns[:3], write, repos.call("bash", command="cat notes/log /tmp/mine ~/mine"), "Done."])
 
     outputs = run_group(bench, task, map(sibling, range(3)), first_turns(original, 3))
@@ -93,7 +99,10 @@ def test_if_copying_fails_the_prefix_is_executed_again(make_task, executed, monk
     bench, policy = Bench(), following(repos.mending_turns("median"))
     (original,) = run_group(bench, make_task(), [policy])
     monkeypatch.setattr("verl_ext.tasks.swe.repository.copy_of", fail)
-    assert [each.reward_score for each in run_group(bench, make_task(), [policy] * 2, first_turns(original, 3))] == [1, 1]
+    assert [each.reward_score for each in run_group(bench, make_task(), [policy] * 2, first_turns(original, 3))] == [
+        1,
+        1,
+    ]
 
 
 def test_bad_commands_end_in_bounded_time_while_the_other_episodes_go_on(backend, make_task):

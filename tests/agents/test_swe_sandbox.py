@@ -124,7 +124,7 @@ def test_running_without_isolation_takes_an_explicit_setting(make_task, monkeypa
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
     def install(name, body):
-        (tmp_path / name).write_text(f"#!/bin/bash\necho \"${{@:1:20}}\" | head -1 >> {tmp_path}/calls\n{body}\n")
+        (tmp_path / name).write_text(f'#!/bin/bash\necho "${{@:1:20}}" | head -1 >> {tmp_path}/calls\n{body}\n')
         (tmp_path / name).chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
         return tmp_path / "calls"
@@ -149,6 +149,6 @@ def test_docker_is_asked_for_no_network_and_to_remove_what_it_made(make_task, st
     with opened(make_task(image="some/image", repo=None), "docker") as sandbox:
         copy_of(sandbox).close()
     lines = calls.read_text().splitlines()
-    assert [line.split()[0] for line in lines] == "run exec exec commit run ps rm rmi ps rm".split()
+    assert [line.split()[0] for line in lines] == ["run", "exec", "exec", "commit", "run", "ps", "rm", "rmi", "ps", "rm"]
     assert "--network none some/image" in lines[0] and lines[2].endswith("kill -KILL -1")
     assert lines[1].startswith("exec --interactive") and " -e " not in lines[1].partition("bash")[0]

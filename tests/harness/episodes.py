@@ -65,7 +65,9 @@ def trace_of(output):
 
 def trajectory_of(output):
     sequence = output.prompt_ids + output.response_ids
-    return Trajectory([sequence[span] for span in turn_spans(trace_of(output), len(sequence))], trace_of(output).observations)
+    return Trajectory(
+        [sequence[span] for span in turn_spans(trace_of(output), len(sequence))], trace_of(output).observations
+    )
 
 
 def following(turns):

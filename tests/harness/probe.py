@@ -116,18 +116,21 @@ def _watch_optimizer(module):
 
 if os.environ.get("PROBE_IMAGES"):
 
-    @when_imported("verl.experimental.agent_loop.agent_loop")
+    @when_imported("transfer_queue")
     def _add_images(module):
         """The model is text-only, and ignores this input. It shows whether the field stays with its row."""
 
-        @patch_function_wrapper(module, "AgentLoopWorker._compute_multi_modal_inputs")
-        def inputs(original, _, args, kwargs):
-            return {"pixel_values": args[1].float()[:, None]}
+        @patch_function_wrapper(module, "async_kv_batch_put")  # only agent workers call it by this name
+        def put(original, _, args, kwargs):
+            fields = kwargs["fields"]
+            for inputs, ids in zip(fields.get("multi_modal_inputs").tolist(), fields["input_ids"], strict=True):
+                inputs["pixel_values"] = ids.float()[:, None]
+            return original(*args, **kwargs)
 
 
 if os.environ.get("PROBE_SCRIPTED_POLICY"):
 
-    @when_imported("verl_ext.cpu.server")
+    @when_imported("verl_ext.cpu.sampling")
     def _script_the_server(module):
         """The one exception to wrapping only verl: the server's tokens come from a script, not from the model."""
         from transformers import AutoTokenizer

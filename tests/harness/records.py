@@ -98,7 +98,9 @@ class Run:
     def prefixes(self):
         """uid -> the tokens that were sent out with the prompt, for the prompts that had any."""
         jobs = {row["uid"]: row.get("verl_ext") for event in self.history("dispatch") for row in event["rows"]}
-        tokens = {uid: array("i", b"".join([*job["turns"], job["opening"]])).tolist() for uid, job in jobs.items() if job}
+        tokens = {
+            uid: array("i", b"".join([*job["turns"], job["opening"]])).tolist() for uid, job in jobs.items() if job
+        }
         return {uid: prefix for uid, prefix in tokens.items() if prefix}
 
     def live_tokens(self, row):

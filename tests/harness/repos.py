@@ -55,7 +55,9 @@ def make_task(folder, name, **fields):
         **{
             "repo": str(repo),
             "shell_setup": "export PYTHONDONTWRITEBYTECODE=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1",
-            "test_files": {"tests/test_bug.py": f"from lib import solve\n\n\ndef test_bug():\n    assert {assertion}\n"},
+            "test_files": {
+                "tests/test_bug.py": f"from lib import solve\n\n\ndef test_bug():\n    assert {assertion}\n"
+            },
             "test_script": "/usr/bin/python3 -m pytest -rA -p no:cacheprovider tests",
             "expected": {"test_is_callable": "PASSED", "test_bug": "PASSED"},
             **fields,

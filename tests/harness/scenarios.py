@@ -127,7 +127,9 @@ class Scenarios:
     @once
     def colocate_async_resumed(self):
         step = self.colocate_async.step_with_prefix_in_flight()
-        return dict(overrides=[*COLOCATE, f"trainer.total_training_steps={step + 3}"], resume=(self.colocate_async, step))
+        return dict(
+            overrides=[*COLOCATE, f"trainer.total_training_steps={step + 3}"], resume=(self.colocate_async, step)
+        )
 
     @once
     def separate_async(self):

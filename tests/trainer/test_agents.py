@@ -49,4 +49,8 @@ def test_loops_that_cannot_be_replayed_run_unprefixed_with_one_warning(runs):
     assert not prefixed_groups(run, "rewrites") and not prefixed_groups(run, "concurrent")
     irregular = [row for row in run.rows("fresh") if row["data_source"] in ("rewrites", "concurrent")]
     assert sum(run.metrics[step]["ext/prefix/irregular_episodes"] for step in run.steps) == len(irregular) > 8
-    assert run.log.count("an agent loop rewrites its history") == run.log.count("an agent loop generates concurrently") == 1
+    assert (
+        run.log.count("an agent loop rewrites its history")
+        == run.log.count("an agent loop generates concurrently")
+        == 1
+    )

@@ -64,7 +64,9 @@ def test_stale_rows_have_a_ratio_of_current_over_birth_policy(run):
     assert (ratio - 1).abs().max() > 0.01
     clipped = torch.where(advantage > 0, ratio > 1.2, ratio < 0.8).float().mean()
     assert run.metrics[step]["ext/replay/clip_fraction"] == pytest.approx(float(clipped), abs=1e-6)
-    assert run.metrics[step]["ext/replay/ess"] == pytest.approx(float(ratio.mean() ** 2 / ratio.square().mean()), abs=1e-5)
+    assert run.metrics[step]["ext/replay/ess"] == pytest.approx(
+        float(ratio.mean() ** 2 / ratio.square().mean()), abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("run", ["one_rank", "two_ranks", "several_outputs"], indirect=True)

@@ -76,7 +76,9 @@ def test_rows_are_spread_evenly_over_mini_batches_and_ranks(run):
         per_update = len(mini_batches) // updates // run.config.actor_rollout_ref.actor.ppo_epochs
         for start in range(0, len(mini_batches), per_update) if replayed else ():
             for counts in (lambda row: identity(row) in replayed, lambda row: not is_padding(row)):  # noqa: B023
-                cells = [[sum(map(counts, rank["rows"])) for rank in ranks] for ranks in mini_batches[start:][:per_update]]
+                cells = [
+                    [sum(map(counts, rank["rows"])) for rank in ranks] for ranks in mini_batches[start:][:per_update]
+                ]
                 cells = torch.tensor(cells)
                 assert cells.shape[1] == run.config.trainer.n_gpus_per_node
                 for totals in (cells, cells.sum(0), cells.sum(1)):

@@ -15,7 +15,9 @@ def test_with_both_methods_disabled_batches_loss_and_weights_are_stocks(runs):
         torch.testing.assert_close(ours["weights"], theirs["weights"], atol=0, rtol=0)
         for their_row, our_row in zip(theirs["rows"], ours["rows"], strict=True):
             assert our_row.keys() == their_row.keys()
-            for name in their_row.keys() - {"uid", "metrics"}:  # a random id, and timings
+            # The server's rounding depends on which requests it batched. The others are a random id, and timings.
+            torch.testing.assert_close(our_row["rollout_log_probs"], their_row["rollout_log_probs"], atol=1e-5, rtol=0)
+            for name in their_row.keys() - {"rollout_log_probs", "uid", "metrics"}:
                 same = torch.equal if isinstance(their_row[name], torch.Tensor) else lambda a, b: a == b
                 assert same(our_row[name], their_row[name]), name
 

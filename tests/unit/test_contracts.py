@@ -46,7 +46,9 @@ def test_every_override_has_a_contract():
 
     from verl_ext.integration.trainer import ExtTrainer
 
-    overrides = {name for name, value in vars(ExtTrainer).items() if inspect.isfunction(value) and name in vars(PPOTrainer)}
+    overrides = {
+        name for name, value in vars(ExtTrainer).items() if inspect.isfunction(value) and name in vars(PPOTrainer)
+    }
     prefix = f"{PPOTrainer.__module__}:PPOTrainer."
     assert overrides <= {name.removeprefix(prefix) for name in FINGERPRINTS}
 

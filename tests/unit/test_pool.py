@@ -63,7 +63,9 @@ def test_a_full_pool_evicts_its_oldest_episode_whole_and_names_the_cause(setting
     assert evicted == {f"evicted/{cause}": 2}
 
 
-newcomers = st.lists(st.tuples(st.floats(0.01, 3), st.integers(0, 4), st.integers(1, 3), st.integers(1, 50)), max_size=8)
+newcomers = st.lists(
+    st.tuples(st.floats(0.01, 3), st.integers(0, 4), st.integers(1, 3), st.integers(1, 50)), max_size=8
+)
 histories = st.lists(st.tuples(st.lists(st.integers(0, 6), min_size=1, max_size=3), newcomers), max_size=12)
 limits = st.fixed_dictionaries(
     {

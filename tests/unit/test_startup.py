@@ -1,5 +1,7 @@
 """Start-up checks, on verl's real config, and through the real ``main_ppo`` where the route matters."""
 
+import json
+import pickle
 import re
 import subprocess
 import sys
@@ -76,7 +78,7 @@ def test_sound_settings_pass(overrides, methods):
 
 
 def test_every_key_can_be_set_without_a_plus():
-    overrides = [f"{key}={value}" for key, value in defaults_by_key().items()]
+    overrides = [f"{key}={json.dumps(value)}" for key, value in defaults_by_key().items()]
     assert check(" ".join(["+ext=both", *overrides])) == check("+ext=none")
 
 
@@ -105,9 +107,9 @@ def test_main_ppo_stops_before_ray_starts(tmp_path, monkeypatch, override, varia
 
 def test_a_node_without_the_plugin_cannot_resolve_the_config():
     """verl's task runner unpickles the config, and resolves it before it builds a trainer."""
-    import pickle
-
     program = "import pickle, sys, omegaconf; omegaconf.OmegaConf.resolve(pickle.load(sys.stdin.buffer).ext)"
-    result = subprocess.run([sys.executable, "-c", program], input=pickle.dumps(compose_config("+ext=both")), capture_output=True)
+    result = subprocess.run(
+        [sys.executable, "-c", program], input=pickle.dumps(compose_config("+ext=both")), capture_output=True
+    )
     assert result.returncode == 1
     assert b"verl_ext_must_be_installed_on_every_node" in result.stderr

@@ -118,7 +118,9 @@ def _private_home() -> Iterator[Path]:
     try:
         yield home
     finally:
-        written = [path for path in home.iterdir() if not (path.is_symlink() or path.name.startswith((".", _BOOTSTRAP)))]
+        written = [
+            path for path in home.iterdir() if not (path.is_symlink() or path.name.startswith((".", _BOOTSTRAP)))
+        ]
         if written:
             print(f"verl-ext: what this run wrote under ~ is in {home}", file=sys.stderr)
         else:

@@ -130,7 +130,9 @@ class DataWorker:
 def _advantage_sums(episodes: Sequence[Episode]) -> dict[str, tuple[float, int]]:
     """For each row, the sum of |A| over the tokens that have a loss, and their number."""
     keys = [key for episode in episodes for key in episode.keys]
-    live = (row["advantages"][row["response_mask"].bool()] for row in storage.read(keys, ["advantages", "response_mask"]))
+    live = (
+        row["advantages"][row["response_mask"].bool()] for row in storage.read(keys, ["advantages", "response_mask"])
+    )
     return {key: (float(values.double().abs().sum()), len(values)) for key, values in zip(keys, live, strict=True)}
 
 

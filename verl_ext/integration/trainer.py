@@ -106,7 +106,9 @@ class ExtTrainer(PPOTrainer):
             # verl's kv_clear raises if there is nothing to clear.
             released = self._data_worker.end_step(self._fresh_batch.keys) or [storage.put_placeholder()]
             # These are added last, because verl picks a reduction for each metric by substrings of its name.
-            metrics.update(self._rollout_worker.end_step(), **self._data_worker.metrics(), **pop_replay_metrics(metrics))
+            metrics.update(
+                self._rollout_worker.end_step(), **self._data_worker.metrics(), **pop_replay_metrics(metrics)
+            )
         metrics.update({"ext/optimizer_steps": self._optimizer_steps, "ext/time_s": self._own_seconds})
         self._optimizer_steps, self._own_seconds = 0, 0.0
         return KVBatchMeta(released, [{} for _ in released], storage.PARTITION)

@@ -112,7 +112,9 @@ class PrefixScheduler:
         return {
             "rng": self._rng.bit_generator.state,
             "controllers": {bucket.value: each.state_dict() for bucket, each in self.controllers.items()},
-            "waiting": [{**vars(job), "bucket": job.bucket.value, "trajectory": vars(job.trajectory)} for job in self.waiting],
+            "waiting": [
+                {**vars(job), "bucket": job.bucket.value, "trajectory": vars(job.trajectory)} for job in self.waiting
+            ],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

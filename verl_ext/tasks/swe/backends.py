@@ -104,7 +104,7 @@ class Apptainer(Sandbox):
                 return files
 
         arguments = ["--containall", "--no-home", "--no-mount", "hostfs,bind-paths,cwd,tmp", "--hostname", "sandbox"]
-        arguments += ["--no-privs"] if os.geteuid() == 0 else ["--userns"]
+        arguments += ["--userns", "--no-privs"]
         arguments += [] if self.config.network else ["--net", "--network", "none"]
         return Unpacked(image=self._source(), executable=self.executable, exec_args=arguments)
 

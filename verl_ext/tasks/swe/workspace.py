@@ -38,7 +38,9 @@ class _Runner:
     async def blocking(self, function: Callable[..., T], *args: Any) -> T:
         if self.error is not None:  # siblings needn't each wait for the same failure
             raise self.error
-        future = asyncio.get_running_loop().run_in_executor(_threads(self.config.max_parallel_commands), function, *args)
+        future = asyncio.get_running_loop().run_in_executor(
+            _threads(self.config.max_parallel_commands), function, *args
+        )
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:

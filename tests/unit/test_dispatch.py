@@ -1,0 +1,31 @@
+import pytest
+import torch
+from verl.utils import tensordict_utils as tu
+from verl.utils.dataset.rl_dataset import collate_fn
+
+from verl_ext.config import parse_config
+from verl_ext.integration.rollout_worker import RolloutWorker
+from verl_ext.integration.storage import to_rows
+from verl_ext.prefix.buckets import Bucket
+from verl_ext.prefix.cuts import Trajectory
+from verl_ext.prefix.scheduler import Job
+
+
+def row(name):
+    return {"uid": name, "raw_prompt": [{"content": name}], "agent_name": f"loop-{name}", "flag": torch.zeros(1)}
+
+
+@pytest.mark.parametrize("jobs", [1, 3, 7])
+def test_any_number_of_jobs_makes_a_batch_that_divides_among_eight_workers(jobs):
+    worker = RolloutWorker(parse_config({"prefix": {"enable": True}}), 16, 5, "single_turn_agent")
+    for index in range(jobs):
+        worker.prompts[f"job{index}"] = row(f"job{index}")
+        worker.scheduler.waiting.append(Job(f"job{index}", Bucket.HARD, Trajectory([[1] * (2 + index)]), born=0))
+    batch = worker.next_prompts(16, fetch=lambda: tu.get_tensordict(collate_fn([row(f"new{i}") for i in range(16)])))
+    chunks = [to_rows(chunk) for chunk in worker.dispatch(batch).chunk(8)]
+    assert [len(chunk) for chunk in chunks] == [2] * 8
+    names = [*(f"job{i}" for i in range(jobs)), *(f"new{i}" for i in range(16 - jobs))]
+    sent = [each for chunk in chunks for each in chunk]
+    assert [each["verl_ext"]["agent_name"] for each in sent] == [f"loop-{name}" for name in names]
+    assert [bool(each["verl_ext"]["opening"]) for each in sent] == [name.startswith("job") for name in names]
+    assert [each["agent_name"] for each in to_rows(batch)] == [f"loop-{name}" for name in names]  # verl's copy

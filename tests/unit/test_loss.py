@@ -1,0 +1,60 @@
+"""The loss wrapper around verl's own ``ppo_loss``, for every policy loss and aggregation mode."""
+
+from functools import partial
+
+import pytest
+import torch
+from harness.settings import ACTOR, compose_config
+from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
+from verl.utils import tensordict_utils as tu
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.utils.losses import ppo_loss
+
+from verl_ext.integration.loss import ClipRule, wrapped_loss
+
+MODES = ["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+
+
+@pytest.fixture(scope="module")
+def actor():
+    settings = ["use_kl_loss=true", "entropy_coeff=0.1", "loss_scale_factor=4", "policy_loss.dro_beta=0.1"]
+    bypass = f"+{ACTOR}.policy_loss.rollout_correction.loss_type=ppo_clip"
+    return compose_config(*(f"{ACTOR}.{each}" for each in settings), bypass).actor_rollout_ref.actor
+
+
+def loss_and_gradient(actor, masks, under_mask):
+    """Rows of 2 prompt and 3 response tokens. Old log-probs are ``under_mask`` wherever the mask is zero."""
+
+    def nested(tensor):
+        return torch.nested.as_nested_tensor(list(tensor), layout=torch.jagged)
+
+    mask = torch.tensor(masks)
+    values = torch.linspace(-2, -0.5, 5 * len(mask), requires_grad=True)
+    old = torch.where(mask.bool(), -1.2, under_mask)
+    columns = {"response_mask": mask, "responses": mask, "prompts": mask[:, :2], "advantages": mask.float()}
+    data = tu.get_tensordict(
+        {name: nested(value) for name, value in {**columns, "old_log_probs": old, "ref_log_prob": old}.items()},
+        {"dp_size": 1, "batch_num_tokens": int(mask.sum()), "global_batch_size": 2},
+    )
+    loss_fn = partial(ppo_loss, config=omega_conf_to_dataclass(actor))
+    loss, metrics = wrapped_loss(loss_fn, ClipRule(actor), {"log_probs": values, "entropy": -values}, data)
+    loss.backward()
+    return loss.item(), values.grad.view(-1, 5)[:, 1:4], metrics
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("loss_mode", POLICY_LOSS_REGISTRY)
+def test_masked_tokens_and_rows_add_nothing_and_the_loss_stays_finite(actor, loss_mode, mode):
+    actor.policy_loss.loss_mode, actor.loss_agg_mode = loss_mode, mode
+    masks = [[0, 1, 1], [0, 0, 1], [0, 0, 0]]
+    results = []
+    for junk in (0.0, -3.0):  # 0.0 is what a prefix gets in bypass mode
+        torch.manual_seed(0)
+        results.append(loss_and_gradient(actor, masks, junk))
+    (loss, gradient, metrics), (other_loss, other_gradient, _) = results
+    assert loss == other_loss and torch.equal(gradient, other_gradient)
+    assert gradient.isfinite().all() and (gradient != 0).long().tolist() == masks
+
+    loss, gradient, empty_metrics = loss_and_gradient(actor, [[0, 0, 0]], 0.0)
+    assert loss == 0 and not gradient.any()
+    assert empty_metrics.keys() == metrics.keys()

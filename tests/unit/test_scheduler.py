@@ -1,0 +1,95 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from verl_ext.config import PrefixConfig
+from verl_ext.prefix.buckets import Bucket
+from verl_ext.prefix.cuts import Trajectory, can_cut, cut
+from verl_ext.prefix.scheduler import Group, PrefixScheduler
+
+ratios = st.floats(0.01, 0.99)
+caps = st.none() | st.integers(1, 12)
+
+
+def episode(turns):
+    return Trajectory([[turn, -1] for turn in range(turns)], list(range(turns - 1)))
+
+
+@given(st.integers(2, 500), ratios, caps, caps)
+def test_a_single_turn_is_cut_in_tokens_short_of_its_stop_token(length, ratio, max_replayed, max_remaining):
+    prefix = cut(Trajectory([list(range(length))]), ratio, max_replayed, max_remaining)
+    assert not prefix.turns and prefix.opening == list(range(len(prefix.opening)))
+    assert 1 <= len(prefix.opening) < length
+    assert abs(len(prefix.opening) - ratio * length) < 1
+
+
+@given(st.integers(2, 30), ratios, caps, caps)
+def test_an_agent_is_cut_between_turns_short_of_its_last_and_within_the_caps(turns, ratio, max_replayed, max_remaining):
+    prefix = cut(episode(turns), ratio, max_replayed, max_remaining)
+    kept = len(prefix.turns)
+    assert (prefix.turns, prefix.observations, prefix.opening) == (episode(turns).turns[:kept], list(range(kept)), [])
+    assert 1 <= kept <= min(turns - 1, max_replayed or turns)
+    assert turns - kept <= (max_remaining or turns) or kept == max_replayed
+    assert abs(kept - ratio * turns) < 1 or kept == max_replayed or turns - kept == max_remaining
+
+
+@pytest.mark.parametrize(
+    ("lengths", "expected"), [([], False), ([1], False), ([0, 5], False), ([2], True), ([1, 1], True)]
+)
+def test_what_can_be_cut(lengths, expected):
+    assert can_cut(lengths) is expected
+
+
+def group(name, passes, bucket=None):
+    """Each trajectory's tokens say whether it passed, and which of the eight it is."""
+    passed = [index < passes for index in range(8)]
+    return Group(str(name), passed, [Trajectory([[int(each), i] * 5]) for i, each in enumerate(passed)], bucket)
+
+
+def scheduler(seed=0, **settings):
+    return PrefixScheduler(PrefixConfig(**settings), batch_size=8, seed=seed)
+
+
+def test_hard_groups_give_a_success_easy_ones_a_failure_and_prefixed_ones_nothing():
+    jobs = scheduler(max_share=1.0)
+    jobs.observe([*(group(passes, passes) for passes in range(9)), group("prefixed", 1, Bucket.HARD)])
+    assert {job.prompt_id: prefix.opening[0] for job, prefix in jobs.take(8)} == {"1": 1, "2": 1, "6": 0, "7": 0}
+
+
+def test_jobs_beyond_the_share_wait_and_are_evicted_by_cause():
+    jobs = scheduler(max_share=0.25, max_waiting=5, max_wait_steps=2)
+    jobs.observe([group(name, 1) for name in range(7)])
+    assert jobs.metrics()["jobs/evicted/capacity"] == 2
+    started = []
+    for step in (1, 2, 3):
+        jobs.expire(step)
+        started.append([job.prompt_id for _ in range(8) for job, _ in jobs.take(1)])
+    assert started == [["2", "3"], ["4", "5"], []]
+    assert jobs.metrics()["jobs/evicted/age"] == 1
+
+
+def test_the_cap_on_remaining_turns_lengthens_only_head_starts():
+    jobs = scheduler(max_remaining_turns=2)
+    jobs.observe([Group(name, [name == "easy"] * 7 + [name == "hard"], [episode(10)] * 8) for name in ("hard", "easy")])
+    assert [len(prefix.turns) for _, prefix in jobs.take(2)] == [8, 5]
+
+
+@given(st.lists(st.lists(st.integers(0, 8), min_size=8, max_size=8), max_size=15))
+def test_a_scheduler_restored_at_every_step_cuts_as_an_unbroken_one(history):
+    def play(jobs, step, passes):
+        jobs.expire(step)
+        taken = jobs.take(8)
+        buckets = [job.bucket for job, _ in taken] + [None] * (8 - len(taken))
+        jobs.observe(
+            [group(index, count, bucket) for index, (count, bucket) in enumerate(zip(passes, buckets, strict=True))]
+        )
+        return taken, jobs.metrics()
+
+    settings = {"ema_alpha": 0.5, "cooldown_steps": 2}
+    unbroken, restored = scheduler(**settings), scheduler(**settings)
+    for step, passes in enumerate(history, start=1):
+        state, restored = json.dumps(restored.state_dict()), scheduler(seed=step, **settings)
+        restored.load_state_dict(json.loads(state))
+        assert play(restored, step, passes) == play(unbroken, step, passes)
