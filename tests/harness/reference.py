@@ -15,7 +15,7 @@ def response_log_probs(model, row):
     return model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1).gather(-1, ids[start:, None])[:, 0]
 
 
-def loss_and_gradients(model, rows, live_tokens, actor, rows_per_mini_batch):
+def loss_and_gradients(model, rows, live_tokens, actor, rows_per_mini_batch, nudge=(0, 0)):
     """``live_tokens(row)`` says which response tokens have a loss. The rows' masks are not used."""
     token_losses = []
     for row in rows:
@@ -25,7 +25,7 @@ def loss_and_gradients(model, rows, live_tokens, actor, rows_per_mini_batch):
         if actor.policy_loss.loss_mode == "gspo":
             log_ratio = log_probs - log_probs.detach() + log_ratio.mean().detach()
         ratio = log_ratio.exp()
-        clipped = ratio.clamp(1 - actor.clip_ratio_low, 1 + actor.clip_ratio_high)
+        clipped = ratio.clamp(1 - actor.clip_ratio_low + nudge[0], 1 + actor.clip_ratio_high + nudge[1])
         losses = torch.maximum(-advantages * ratio, -advantages * clipped)
         if actor.policy_loss.loss_mode != "gspo":
             losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * actor.clip_ratio_c), losses)

@@ -1,11 +1,14 @@
 """The loss and gradients in verl's engine, against a reference that knows only the rows and the jobs."""
 
+import itertools
+
 import pytest
 import torch
 from harness import reference
 from harness.records import identity, is_padding
 from harness.scenarios import TRAINING_RUNS
 
+TOLERANCE = 1e-4
 FULL_WEIGHT_RUNS = [name for name in TRAINING_RUNS if name != "several_outputs"]  # that one trains adapters
 
 
@@ -23,9 +26,13 @@ def errors(run, step, live_tokens):
         is_alone = len(run.events("fresh", step)) > 1
         size = len(rows) if is_alone else len(run.trained(step)) / len(mini_batches)
         model = reference.load(run.model, ranks[0]["weights"])
-        loss, gradients = reference.loss_and_gradients(model, rows, live_tokens, actor, size)
-        expected = torch.cat([gradients[name].flatten() for name in ranks[0]["gradients"]])
-        yield abs(loss - found_loss), (found - expected).norm() / expected.norm().clamp(min=1e-3)
+        # A ratio within rounding of a clip bound may fall on either side, which switches that token's gradient.
+        for nudge in itertools.product((0, 3e-6, -3e-6), repeat=2):
+            loss, gradients = reference.loss_and_gradients(model, rows, live_tokens, actor, size, nudge)
+            expected = torch.cat([gradients[name].flatten() for name in ranks[0]["gradients"]])
+            if (error := (found - expected).norm() / expected.norm().clamp(min=1e-3)) < TOLERANCE:
+                break
+        yield abs(loss - found_loss), error
 
 
 @pytest.mark.parametrize("run", [*FULL_WEIGHT_RUNS, "agents"], indirect=True)
@@ -33,7 +40,7 @@ def test_loss_and_gradients_match_the_reference(run):
     for step in run.steps:
         for loss_error, gradient_error in errors(run, step, run.live_tokens):
             assert loss_error < 1e-5
-            assert gradient_error < 1e-4
+            assert gradient_error < TOLERANCE
 
 
 def test_a_mask_shifted_by_one_would_not_match(runs):

@@ -48,7 +48,7 @@ def test_masked_tokens_and_rows_add_nothing_and_the_loss_stays_finite(actor, los
     actor.policy_loss.loss_mode, actor.loss_agg_mode = loss_mode, mode
     masks = [[0, 1, 1], [0, 0, 1], [0, 0, 0]]
     results = []
-    for junk in (0.0, -3.0):  # 0.0 is what a prefix gets in bypass mode
+    for junk in (-1.0, torch.nan):
         torch.manual_seed(0)
         results.append(loss_and_gradient(actor, masks, junk))
     (loss, gradient, metrics), (other_loss, other_gradient, _) = results

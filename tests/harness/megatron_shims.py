@@ -1,0 +1,95 @@
+"""Lets megatron-core run on gloo, without a GPU or Transformer Engine. Only devices and kernels are replaced.
+
+Sharding, collectives, pipeline schedules, sequence packing, the loss and gradient reduction stay the real ones.
+"""
+
+import contextlib
+import functools
+
+import torch
+import torch.distributed.nn.functional as collectives
+
+
+def _on_cpu(factory):
+    @functools.wraps(factory)
+    def make(*args, **kwargs):
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return make
+
+
+class _Stream:
+    def __getattr__(self, name):
+        return lambda *args, **kwargs: None
+
+
+def replace_cuda():
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.synchronize = lambda *_: None
+    torch.cuda.current_stream = lambda *_: _Stream()
+    torch.cuda.stream = lambda _: contextlib.nullcontext()
+    torch.nn.Module.cuda = torch.Tensor.cuda = lambda self, *args, **kwargs: self
+    for name in ("tensor", "zeros", "ones", "empty", "full", "arange"):
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+    plain_type = torch.Tensor.type
+    torch.Tensor.type = lambda self, *args: plain_type(self, *args) if args else plain_type(self).replace(".", ".cuda.")
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    def __init__(self, config, hidden_size, eps=1e-5, **_):
+        super().__init__(hidden_size, eps)
+        self.weight.sequence_parallel = config.sequence_parallel
+
+
+class PackedAttention(torch.nn.Module):
+    """Causal attention within each packed sequence. Under context parallelism a rank holds two chunks of each."""
+
+    def __init__(self, config, **_):
+        super().__init__()
+
+    def forward(self, query, key, value, mask, packed_seq_params, **_):
+        from megatron.core import parallel_state
+
+        size, rank = parallel_state.get_context_parallel_world_size(), parallel_state.get_context_parallel_rank()
+        # A gather, written as a sum: the backward pass of torch's all_gather fails on a gloo subgroup.
+        own_slot = torch.stack([torch.stack([key, value]) * (each == rank) for each in range(size)])
+        keys_and_values = collectives.all_reduce(own_slot, group=parallel_state.get_context_parallel_group())
+        outputs, bounds = [], packed_seq_params.cu_seqlens_q_padded.tolist()
+        for start, end in zip(bounds, bounds[1:], strict=False):  # noqa: RUF007
+            local, chunks = slice(start // size, end // size), torch.arange(end - start).tensor_split(2 * size)
+            positions = [torch.cat([chunks[each], chunks[-1 - each]]) for each in range(size)]
+            keys, values = torch.cat([part[:, local] for part in keys_and_values], dim=1).transpose(1, 2)
+            visible = positions[rank][:, None] >= torch.cat(positions)
+            output = torch.nn.functional.scaled_dot_product_attention(
+                query[local].transpose(0, 1), keys, values, attn_mask=visible, enable_gqa=True
+            )
+            outputs.append(output.transpose(0, 1))
+        return torch.cat(outputs)
+
+
+def replace_kernels():
+    from mbridge.models.qwen3 import Qwen3Bridge
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer import transformer_block
+
+    random.CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
+    transformer_block.LayerNormImpl = RMSNorm
+
+    def layer_spec(bridge, vp_stage=None):
+        spec = get_gpt_layer_local_spec(qk_layernorm=True, normalization="RMSNorm")
+        layer, attention = spec.submodules, spec.submodules.self_attention.submodules
+        layer.input_layernorm = layer.pre_mlp_layernorm = attention.q_layernorm = attention.k_layernorm = RMSNorm
+        attention.core_attention = PackedAttention
+        return spec
+
+    def hugging_face_names(bridge, name):
+        """Transformer Engine fuses these two norms into the next layer, and the bridge knows only its names."""
+        name = name.replace("input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight")
+        return fused_names(bridge, name.replace("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight"))
+
+    fused_names = Qwen3Bridge._weight_name_mapping_mcore_to_hf
+    Qwen3Bridge._get_transformer_layer_spec = layer_spec
+    Qwen3Bridge._weight_name_mapping_mcore_to_hf = hugging_face_names
