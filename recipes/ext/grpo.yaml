@@ -1,0 +1,5 @@
+# @package _global_
+# The baseline: neither method, with the same metrics.
+defaults:
+  - none
+  - _self_

@@ -1,0 +1,21 @@
+# @package _global_
+# Megatron and vLLM take turns on the same GPUs. A recipe gives its sizes under `parallel`.
+defaults:
+  - override /model_engine: megatron
+  - _self_
+
+actor_rollout_ref:
+  actor:
+    megatron:
+      tensor_model_parallel_size: ${parallel.tensor}
+      pipeline_model_parallel_size: ${parallel.pipeline}
+      context_parallel_size: ${parallel.context}
+      param_offload: true
+      optimizer_offload: true
+      override_transformer_config:
+        recompute_granularity: full
+        recompute_method: uniform
+        recompute_num_layers: 1
+  rollout:
+    tensor_model_parallel_size: ${parallel.rollout}
+    gpu_memory_utilization: 0.7

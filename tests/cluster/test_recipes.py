@@ -1,0 +1,107 @@
+"""Every recipe composes over verl's real config, and passes ``verl-ext check``."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from verl_ext.cli import main
+from verl_ext.errors import ExtError
+from verl_ext.integration.nodes import compare_versions
+
+FOLDER = Path(__file__).parents[2] / "recipes"
+RECIPES = sorted(path.stem for path in FOLDER.glob("*.yaml"))
+MEGATRON = "actor_rollout_ref.actor.megatron"
+
+
+@pytest.fixture
+def check(capsys, monkeypatch, tmp_path):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr("sys.argv", ["verl-ext"])
+    monkeypatch.chdir(tmp_path)
+
+    def run(recipe, *overrides):
+        try:
+            status = main(["check", *overrides, "--config-dir", str(FOLDER), "--config-name", recipe])
+        except SystemExit as exit:
+            return 1, f"{exit.code} {capsys.readouterr().err}"
+        output = capsys.readouterr()
+        assert not list(tmp_path.iterdir())
+        return status, re.sub(" +", " ", output.out + output.err)
+
+    return run
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_passes_the_check_with_its_engine_and_reward(check, recipe):
+    status, output = check(recipe)
+    assert status == 0, output
+    header = (FOLDER / f"{recipe}.yaml").read_text().splitlines()[0]
+    nodes, ranks = re.search(r"(\d+) nodes? of 8.* DP(\d+);", header).groups()
+    assert f"Engine: megatron on {8 * int(nodes)} GPUs, {ranks} data-parallel ranks; vllm" in output
+    function = "pkg://verl_ext.tasks.math_reward" if recipe.endswith("math") else "default function"
+    assert f"Reward: naive manager, {function}" in output
+    assert "Methods: replay and prefix sampling" in output and "NOT CHECKED" not in output
+
+
+@pytest.mark.parametrize(
+    ("choice", "methods"),
+    [
+        ("replay", "replay"),
+        ("prefix", "prefix sampling"),
+        ("none", "neither"),
+        ("grpo", "neither"),
+        ("naive_replay", "replay"),
+        ("fixed_ratio", "prefix sampling"),
+        ("hard_only", "prefix sampling"),
+    ],
+)
+def test_one_override_chooses_the_methods(check, choice, methods):
+    assert f"Methods: {methods}\n" in check("qwen3_14b_swe", f"ext={choice}")[1]
+
+
+def test_the_baselines_and_ablations_set_their_keys(check):
+    def printed(choice):
+        return check("qwen3_4b_math", f"ext={choice}", "--cfg=job", "--package=ext")[1]
+
+    assert "tau_max: null\n priority_exponent: 0\n" in printed("naive_replay")
+    assert "adaptive: false" in printed("fixed_ratio") and "sides: hard" in printed("hard_only")
+    assert "skip_zero_advantage: true" in printed("grpo")
+
+
+def test_a_hand_worked_step(check):
+    _, output = check("qwen3_14b_math", "ext.replay.ratio=0.3", "ext.replay.tau_max=2")
+    assert "Fresh rows: 1,024 a step (128 prompts x 8)" in output and "Optimizer steps: 4 a step" in output
+    assert "512 fresh + 154 replayed + 6 padding rows; realised ratio 0.301" in output  # 32 cells of 21
+    assert f"at most 3,072 rows and {3072 * (28 * 18432 + 40 * 16384):,} bytes" in output
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("parallel.tensor=16", f"40 attention heads do not divide by {MEGATRON}.tensor_model_parallel_size=16"),
+        ("parallel.tensor=5 trainer.nnodes=5", "8 KV heads do not divide"),
+        ("parallel.pipeline=3 trainer.nnodes=3", "40 layers do not divide"),
+        ("parallel.context=3", "32 GPUs do not divide"),
+        ("parallel.rollout=16", "rollout.tensor_model_parallel_size=16"),
+        ("trainer.nnodes=3", "256 rows of a mini-batch"),
+        ("actor_rollout_ref.actor.loss_agg_mode=mean", "verl refuses this config"),
+        ("ext.replay.ratio=0", "ext.replay.ratio=0"),
+        (
+            f"parallel.context=2 +{MEGATRON}.override_transformer_config.calculate_per_token_loss=true",
+            "Set it to False",
+        ),
+    ],
+)
+def test_the_check_refuses_by_name(check, overrides, message):
+    status, output = check("qwen3_14b_math", *overrides.split())
+    assert status == 1 and message in output
+
+
+def test_a_node_with_another_version_is_named():
+    from verl_ext import __version__
+
+    same = {"verl-ext": __version__, "verl": "0.9.1", "TransferQueue": "0.1.11"}
+    assert compare_versions({"a": same, "b": same}).startswith("2, all with")
+    with pytest.raises(ExtError, match="Node b has verl-ext none"):
+        compare_versions({"a": same, "b": {**same, "verl-ext": "none"}})
