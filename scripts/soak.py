@@ -35,7 +35,7 @@ def measure(log: Path, launcher: int) -> None:
 
 def train(folder: Path, steps: int, overrides: list[str]) -> list[dict[str, float]]:
     from verl_ext.demo.model import warm_start
-    from verl_ext.launcher import start_on_cpu
+    from verl_ext.launcher import start
     from verl_ext.tasks import running_sums
 
     warm_start(folder / "model")
@@ -59,7 +59,7 @@ def train(folder: Path, steps: int, overrides: list[str]) -> list[dict[str, floa
         "VERL_USE_EXTERNAL_MODULES": "verl_ext.cpu.register,soak",
         "SOAK": json.dumps([str(folder / "soak.jsonl"), os.getpid()]),
     }
-    with open(folder / "verl.log", "wb") as log, start_on_cpu(arguments, variables, log) as process:
+    with open(folder / "verl.log", "wb") as log, start(arguments, True, variables, log) as process:
         if process.wait():
             sys.exit((folder / "verl.log").read_text(errors="replace")[-4000:])
     return [json.loads(line) for line in (folder / "soak.jsonl").read_text().splitlines()]

@@ -1,14 +1,15 @@
-"""The ``verl-ext`` command."""
+"""The ``verl-ext`` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from verl_ext import __version__
 from verl_ext.errors import ExtError
-from verl_ext.launcher import MAIN_PPO, start_on_cpu
+from verl_ext.launcher import MAIN_PPO, is_override, start
 
 
 def _positive(text: str) -> int:
@@ -17,43 +18,127 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def number(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise ValueError(text)
+    return float(text)
+
+
+def _demo(options: argparse.Namespace) -> None:
+    from verl_ext.demo.run import run_demo
+
+    run_demo(options.out, options.steps)
+
+
+def _train(options: argparse.Namespace) -> int:
+    if not options.cpu:
+        os.execv(sys.executable, [*MAIN_PPO, *options.overrides])
+    with start(options.overrides, cpu=True) as process:
+        status = process.wait()
+    return status if status >= 0 else 128 - status
+
+
+def _check(options: argparse.Namespace) -> None:
+    from verl_ext.integration.check import run_check
+
+    if options.cpu:
+        from verl_ext.cpu.launch import cpu_arguments
+
+        options.overrides = cpu_arguments(options.overrides)
+    run_check(options.overrides)
+
+
+def _prepare(options: argparse.Namespace) -> None:
+    from verl_ext.data.prepare import Options, prepare
+
+    print(prepare(Options(**{name: getattr(options, name) for name in Options.__dataclass_fields__})))
+
+
+def _eval(options: argparse.Namespace) -> None:
+    from verl_ext.analysis.evaluate import run_eval
+
+    # argparse takes overrides that directly follow the files for more files.
+    overrides = [each for each in options.suite if is_override(each) and not Path(each).exists()]
+    suite = [Path(each) for each in options.suite if each not in overrides]
+    run_eval(options.model, suite, options.k, options.out, options.cpu, overrides + options.overrides)
+
+
+def _report(options: argparse.Namespace) -> None:
+    from verl_ext.analysis.report import run_report
+    from verl_ext.analysis.scores import AesWeights
+
+    run_report(options.runs, options.out, options.baseline, AesWeights(*options.aes_weights))
+
+
+def _scan(options: argparse.Namespace) -> None:
+    from verl_ext.analysis.scan import scan
+    from verl_ext.config import PrefixConfig
+
+    print(scan(options.folder, PrefixConfig(success_threshold=options.success_threshold), options.tokenizer))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="verl-ext", description="Rollout replay and prefix sampling for verl.")
     parser.add_argument("--version", action="version", version=f"verl-ext {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    about = "train a tiny model through verl with both methods, offline, on a CPU"
-    demo = commands.add_parser("demo", help=about, description=about)
-    demo.add_argument("--out", type=Path, default=Path("verl-ext-demo"), help="folder for results (%(default)s)")
-    demo.add_argument("--steps", type=_positive, default=12, help="training steps (%(default)s)")
+    def command(name: str, run: Callable, about: str, usage: str | None = None) -> Callable:
+        """One with a ``usage`` takes main_ppo's arguments as well."""
+        usage = usage and f"%(prog)s [--cpu] {usage}"
+        each = commands.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False)
+        each.set_defaults(run=run)
+        if usage:
+            each.add_argument("--cpu", action="store_true", help="supply all that a CPU run needs; your overrides win")
+        return each.add_argument
 
-    about = "run stock verl.trainer.main_ppo with the given overrides"
-    usage = "%(prog)s [--cpu] OVERRIDES..."
-    train = commands.add_parser("train", help=about, description=about, usage=usage, allow_abbrev=False)
-    train.add_argument("--cpu", action="store_true", help="supply all that a CPU run needs; your overrides win")
+    add = command("demo", _demo, "train a tiny model through verl with both methods, offline, on a CPU")
+    add("--out", type=Path, default=Path("verl-ext-demo"), help="folder for results (%(default)s)")
+    add("--steps", type=_positive, default=12, help="training steps (%(default)s)")
+
+    command("train", _train, "run stock verl.trainer.main_ppo", "OVERRIDES...")
+    command("check", _check, "run the start-up checks alone, and show what a step will contain", "OVERRIDES...")
+
+    add = command("prepare", _prepare, "make verl's parquet from a math or software dataset")
+    add("source", metavar="FILE_OR_DATASET", help="a JSONL, JSON, CSV or parquet file, or a Hugging Face dataset")
+    add("--out", type=Path, required=True, help="the parquet file to write")
+    add("--name", help="the benchmark's name in metrics (default: the source's)")
+    add("--split", help="of a Hugging Face dataset that has several")
+    add("--subset", help="of a Hugging Face dataset that has several")
+    add("--problem-column", help="instead of the guess")
+    add("--answer-column", help="instead of the guess")
+    add("--instruction", help="text to put after each problem, instead of the usual")
+    add("--overlap-with", action="append", default=[], metavar="FILE", help="count problems that this file has too")
+    add("--keep-duplicates", action="store_true")
+    add("--skip-bad-rows", action="store_true", help="list them and go on, instead of stopping")
+
+    usage = "[-k K] [--out OUT] MODEL PARQUET... [OVERRIDES...]"
+    add = command("eval", _eval, "score a model or checkpoint through verl's validation", usage)
+    add("model", metavar="MODEL", help="a model's name or folder, or a checkpoint's folder")
+    add("suite", metavar="PARQUET", nargs="+", help="benchmarks made by verl-ext prepare")
+    add("-k", type=_positive, default=8, help="samples for each problem (%(default)s)")
+    add("--out", type=Path, default=Path("verl-ext-eval"), help="folder for results (%(default)s)")
+
+    add = command("report", _report, "compare runs, from the logs of verl's file logger")
+    add("runs", metavar="[NAME=]RUN", nargs="+", help="a log, or a folder of its parts; runs of one name are seeds")
+    add("--baseline", help="the name to compare with (default: the first)")
+    add("--aes-weights", type=number, nargs=3, default=[1, 3, 5], metavar=("LENGTH", "GAIN", "LOSS"), help="(1 3 5)")
+    add("--out", type=Path, default=Path("report.html"), help="the page to write (%(default)s)")
+
+    add = command("scan", _scan, "estimate what the methods would find in a stock run's rollouts")
+    add("folder", metavar="DIR", type=Path, help="the run's trainer.rollout_data_dir")
+    add("--success-threshold", type=number, default=0.5, help="the score that counts as a pass (%(default)s)")
+    add("--tokenizer", help="count tokens with this model's tokenizer, which is slower")
     return parser
-
-
-def _train(arguments: Sequence[str], cpu: bool) -> int:
-    if not cpu:
-        os.execv(sys.executable, [*MAIN_PPO, *arguments])
-    with start_on_cpu(arguments) as process:
-        status = process.wait()
-    return status if status >= 0 else 128 - status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, rest = parser.parse_known_args(argv)
+    options.overrides = rest
+    if options.overrides and "cpu" not in options:
+        parser.error(f"unrecognized arguments: {' '.join(options.overrides)}")
     try:
-        if options.command == "train":
-            return _train(rest, options.cpu)
-        if rest:
-            parser.error(f"unrecognized arguments: {' '.join(rest)}")
-        from verl_ext.demo.run import run_demo
-
-        run_demo(options.out, options.steps)
-        return 0
+        return options.run(options) or 0
     except ExtError as error:
         print(f"verl-ext: {error}", file=sys.stderr)
         return 1

@@ -81,6 +81,7 @@ class ExtConfig(_Section):
     prefix: PrefixConfig = PrefixConfig()
     swe: SweConfig = SweConfig()
     skip_zero_advantage: bool = Field(default=False, description="Leave rows with no advantage out of the update.")
+    audit: bool = Field(default=False, description="Check masks and replayed rows inside the workers, at some cost.")
     seed: int = Field(default=0, ge=0, description="Seeds the draws and the choice of trajectories.")
 
 

@@ -1,28 +1,62 @@
-"""Runs stock ``main_ppo`` as a child process."""
+"""Builds the arguments of stock ``main_ppo``, and runs it as a child process."""
 
+import os
+import re
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import IO
+
+from verl_ext.errors import ExtError
 
 MAIN_PPO = [sys.executable, "-m", "verl.trainer.main_ppo"]
 
 
-@contextmanager
-def start_on_cpu(
-    arguments: Sequence[str], variables: Mapping[str, str] | None = None, log: IO[bytes] | None = None
-) -> Iterator[subprocess.Popen[bytes]]:
-    """Start a CPU run, and end it if it is still going when the block is left."""
-    from verl_ext.cpu.launch import cpu_arguments, cpu_environment
+def is_override(argument: str) -> bool:
+    return argument.startswith("~") or ("=" in argument and not argument.startswith("-"))
 
+
+def values_by_key(arguments: Sequence[str]) -> dict[str, str]:
+    pairs = (argument.partition("=") for argument in arguments if is_override(argument))
+    return {key.lstrip("+~"): value for key, _, value in pairs}
+
+
+def with_defaults(arguments: Sequence[str], defaults: Mapping[str, object]) -> list[str]:
+    """``arguments``, and an override for each default that they leave alone. Hydra needs its flags apart from these."""
+    given = values_by_key(arguments)
+    ours = [f"++{key}={value}" for key, value in defaults.items() if key not in given]
+    return [*(each for each in arguments if not is_override(each)), *ours, *filter(is_override, arguments)]
+
+
+def quote(text: object) -> str:
+    """``text`` as a value of a Hydra override, whatever characters it holds."""
+    return "'" + re.sub(r"(\\*)('|\$\{|\Z)", lambda m: m[1] * 2 + ("\\" + m[2] if m[2] else ""), str(text)) + "'"
+
+
+@contextmanager
+def start(
+    arguments: Sequence[str], cpu: bool, variables: Mapping[str, str] | None = None, log: IO[bytes] | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Start a run, and end it if it is still going when the block is left."""
     with ExitStack() as stack:
-        environment = {**stack.enter_context(cpu_environment(arguments)), **(variables or {})}
-        process = subprocess.Popen([*MAIN_PPO, *cpu_arguments(arguments)], env=environment, stdout=log, stderr=log)
+        environment = dict(os.environ)
+        if cpu:
+            from verl_ext.cpu.launch import cpu_arguments, cpu_environment
+
+            environment, arguments = stack.enter_context(cpu_environment(arguments)), cpu_arguments(arguments)
+        environment.update(variables or {})
+        process = subprocess.Popen([*MAIN_PPO, *arguments], env=environment, stdout=log, stderr=log)
         stack.callback(_stop, process)
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: process.terminate()))
         yield process
+
+
+def stopped_early(status: int, log: Path) -> ExtError:
+    tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
+    return ExtError(f"verl stopped early, with status {status}. The end of {log}:\n{tail}")
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

@@ -142,13 +142,24 @@ def test_a_sandbox_that_hangs_while_starting_is_given_up(make_task, stand_in, pr
 
 @bubblewrap_only
 def test_docker_is_asked_for_no_network_and_to_remove_what_it_made(make_task, stand_in):
-    """Against a stand-in for the client: this checks our requests, not Docker."""
+    """A stand-in client: this checks our requests, not Docker."""
     from verl_ext.tasks.swe.repository import copy_of
 
     calls = stand_in("docker", "case $1 in run | ps) echo c0ffee ;; exec) echo 'verl-ext: started'; echo tree ;; esac")
     with opened(make_task(image="some/image", repo=None), "docker") as sandbox:
         copy_of(sandbox).close()
     lines = calls.read_text().splitlines()
-    assert [line.split()[0] for line in lines] == ["run", "exec", "exec", "commit", "run", "ps", "rm", "rmi", "ps", "rm"]
+    assert [line.split()[0] for line in lines] == [
+        "run",
+        "exec",
+        "exec",
+        "commit",
+        "run",
+        "ps",
+        "rm",
+        "rmi",
+        "ps",
+        "rm",
+    ]
     assert "--network none some/image" in lines[0] and lines[2].endswith("kill -KILL -1")
     assert lines[1].startswith("exec --interactive") and " -e " not in lines[1].partition("bash")[0]

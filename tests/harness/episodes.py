@@ -38,9 +38,9 @@ class Bench:
         self.tools = load_all_tools(tool_config_path=str(HERE / "tools.yaml"), function_tool_path=None)
         _agent_loop_registry.update({entry.name: entry for entry in OmegaConf.load(HERE / "agent_loops.yaml")})
 
-    async def episode(self, agent, policy, question, prefix=None, uid="group", sampling_params=None, **columns):
+    async def episode(self, agent, policy, question, prefix=None, server=None, sampling_params=None, **columns):
         """The episode's output, and the calls that reached the server."""
-        server = Server(policy)
+        server = server or Server(policy)
         loop = PrefixAgentLoop(
             trainer_config=DictConfigWrap(self.config),
             server_manager=server,
@@ -51,9 +51,9 @@ class Bench:
             data_config=DictConfigWrap(self.config.data),
             tools=ToolListWrap(self.tools),
         )
-        columns = {"raw_prompt": [{"role": "user", "content": question}], "uid": uid, "global_steps": 3, **columns}
+        columns = {"raw_prompt": [{"role": "user", "content": question}], "uid": "group", "global_steps": 3, **columns}
         job = {COLUMN: pack_job(agent, prefix or Prefix())}
-        return await loop.run(sampling_params or {"logprobs": True}, **columns, **job), server.calls
+        return await loop.run(sampling_params or {"logprobs": True}, **columns, **job), getattr(server, "calls", None)
 
     def run(self, *args, **kwargs):
         return asyncio.run(self.episode(*args, **kwargs))

@@ -26,16 +26,18 @@ class Lab:
         running_sums.write_parquet(folder / "train.parquet", TRAINING)
         running_sums.write_parquet(folder / "val.parquet", VALIDATION)
         self._sockets = Path(tempfile.mkdtemp(prefix="vxt", dir="/tmp"))
-        self._environment = {
+        self.environment = {
             **os.environ,
             "PYTHONPATH": f"{HERE.parent}:{HERE.parent.parent}",
             "OMP_NUM_THREADS": "1",
             "HF_HUB_OFFLINE": "1",
             "RAY_DEDUP_LOGS": "0",
         }
+        client = f"{sys.executable} -S {HERE / 'forkserver.py'} run {self._sockets / 'fork'}"
+        self.fast_start = f"ray_kwargs.ray_init.runtime_env.py_executable={client}"
         self._forkserver = subprocess.Popen(
             [sys.executable, HERE / "forkserver.py", "serve", self._sockets / "fork"],
-            env=self._environment,
+            env=self.environment,
             stdout=subprocess.PIPE,
         )
         assert self._forkserver.stdout.readline() == b"ready\n"
@@ -65,8 +67,7 @@ class Lab:
             "trainer.val_before_train=false",
             "trainer.logger=[file]",
             f"trainer.default_local_dir={folder / 'checkpoints'}",
-            f"ray_kwargs.ray_init.runtime_env.py_executable={sys.executable} -S {HERE / 'forkserver.py'} run "
-            f"{self._sockets / 'fork'}",
+            self.fast_start,
         ]
 
     def train(self, name, overrides, resume=None, hang=None, variables=None, check=True):
@@ -88,7 +89,7 @@ class Lab:
 
     def _execute(self, folder, arguments, hang, variables):
         environment = {
-            **self._environment,
+            **self.environment,
             "TMPDIR": str(self._sockets),  # a killed run can't tidy up after itself
             "VERL_USE_EXTERNAL_MODULES": "harness.probe",
             "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"),

@@ -91,6 +91,15 @@ def _watch_dispatch(module):
         hang_if_asked("generation")
 
 
+@when_imported("verl.workers.rollout.llm_server")
+def _watch_routing(module):
+    @patch_function_wrapper(module, "LLMServerClient._acquire_server")
+    async def acquire_server(original, _, args, kwargs):
+        server_id, server = await original(*args, **kwargs)
+        record("route", server=server_id, prompt=kwargs["prompt_ids"])
+        return server_id, server
+
+
 @when_imported("verl.workers.engine.fsdp.transformer_impl")
 def _watch_optimizer(module):
     seen = {}

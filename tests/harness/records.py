@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from harness.settings import compose_config
-from verl_ext.metrics_log import read_metrics
+from verl_ext.analysis.logs import read_metrics
 
 QUESTION_TOKENS = 14  # every problem, with the chat template
 
@@ -47,7 +47,7 @@ class Run:
         self.folder, self.arguments, self.status, self.model, self.earlier = folder, arguments, status, model, earlier
         self.checkpoints = folder / "checkpoints"
         self.log = (folder / "log").read_text(errors="replace")
-        self.metrics = read_metrics(folder / "metrics.jsonl")
+        self.metrics = read_metrics(folder / "metrics.jsonl") if (folder / "metrics.jsonl").exists() else {}
         self.steps = [step for step, values in self.metrics.items() if "training/global_step" in values]
 
     @cached_property

@@ -1,12 +1,15 @@
 """Every run of the real trainer that the tests share. Each switches several verl features on at once."""
 
 import functools
+import json
 
 import pyarrow.parquet
 
 from harness import repos
-from harness.lab import HERE
+from harness.lab import HERE, TRAINING
 from harness.settings import ACTOR, MODEL, ROLLOUT
+from verl_ext.data.prepare import Options, prepare
+from verl_ext.tasks.running_sums import solve
 
 BOTH = ["+ext=both", "ext.replay.warmup_steps=1", "ext.replay.tau_max=2", "ext.prefix.cooldown_steps=1"]
 SAVING = ["trainer.save_freq=1", f"{ACTOR}.checkpoint.save_contents=[model,optimizer,extra,hf_model]"]
@@ -60,6 +63,7 @@ class Scenarios:
                 *BOTH,
                 "trainer.total_training_steps=5",
                 "trainer.n_gpus_per_node=2",
+                "ext.audit=true",
                 "data.max_response_length=8",
                 "reward.custom_reward_function.name=signed_reward",
                 "algorithm.rollout_correction.rollout_is=token",
@@ -175,6 +179,7 @@ class Scenarios:
             overrides=[
                 *BOTH,
                 "trainer.total_training_steps=4",
+                "ext.audit=true",
                 "algorithm.use_kl_in_reward=true",
                 f"{ROLLOUT}.n=4",
                 f"{ROLLOUT}.agent.default_agent_loop=stepwise",
@@ -216,6 +221,32 @@ class Scenarios:
                 f"{ROLLOUT}.n=4",
                 f"{ROLLOUT}.multi_turn.tool_config_path={HERE / 'tools.yaml'}",
             ],
+            variables={"PROBE_SCRIPTED_POLICY": str(self.lab.model)},
+        )
+
+    def _recipe(self, name, *overrides):
+        recipe = ["--config-dir", str(HERE.parents[1] / "recipes"), "--config-name", name, "layout=fsdp"]
+        small = ["parallel.context=1", "trainer.total_training_steps=1", "trainer.test_freq=-1", f"{ROLLOUT}.n=4"]
+        return [*recipe, *small, f"{ROLLOUT}.max_model_len=null", *overrides]
+
+    @once
+    def math_recipe(self):
+        source, data = self.lab.folder / "sums.jsonl", self.lab.folder / "sums.parquet"
+        source.write_text("".join(json.dumps({"problem": each, "answer": solve(each)}) + "\n" for each in TRAINING))
+        prepare(Options(str(source), data, instruction=""))
+        reward = "reward.custom_reward_function"
+        grading = [f"{reward}.path=pkg://verl_ext.tasks.math_reward", f"{reward}.name=compute_score"]
+        return dict(overrides=self._recipe("qwen3_14b_math", f"data.train_files={data}", *grading))
+
+    @once
+    def swe_recipe(self):
+        source, data = self.lab.folder / "bugs.jsonl", self.lab.folder / "bugs.parquet"
+        tasks = {name: repos.make_task(self.lab.folder / "repos", name).model_dump() for name in ("tags", "chunks")}
+        source.write_text("".join(json.dumps({"problem_statement": f"{n} 2", **t}) + "\n" for n, t in tasks.items()))
+        prepare(Options(str(source), data, instruction=""))
+        sizes = ["data.train_batch_size=2", f"{ACTOR}.ppo_mini_batch_size=2", "data.max_response_length=1024"]
+        return dict(
+            overrides=self._recipe("qwen3_14b_swe", f"data.train_files={data}", "algorithm.adv_estimator=rloo", *sizes),
             variables={"PROBE_SCRIPTED_POLICY": str(self.lab.model)},
         )
 

@@ -1,7 +1,9 @@
 """That the verl features which the scenarios switch on really took part. The other files check what they train on."""
 
+from collections import defaultdict
+
 import torch
-from harness.records import episodes_by_prompt, identity, is_padding, passed
+from harness.records import QUESTION_TOKENS, episodes_by_prompt, identity, is_padding, passed
 
 
 def replayed_rows(run):
@@ -66,3 +68,22 @@ def test_pool_bytes_are_the_bytes_of_the_stored_tensors(runs):
     log_probs = sum(4 * len(row["input_ids"]) for row in rows)  # the probe leaves this field out
     expected = log_probs + sum(value.nbytes for value in tensors if isinstance(value, torch.Tensor))
     assert run.metrics[1]["ext/replay/pool_bytes"] == expected
+
+
+def test_prefixed_siblings_share_a_replica_and_still_differ(runs):
+    run, replicas = runs.two_ranks, defaultdict(set)
+    for call in run.events("route"):
+        replicas[call["step"], tuple(call["prompt"])].add(call["server"])
+    assert {len(servers) for (_, prompt), servers in replicas.items() if len(prompt) > QUESTION_TOKENS} == {1}
+    assert any(len(servers) == 2 for servers in replicas.values())  # unprefixed ones are balanced as in stock
+    groups = [rows for uid, rows in episodes_by_prompt(run.rows("fresh")).items() if uid in run.prefixes]
+    assert any(len({tuple(row["responses"].tolist()) for row in rows}) > 1 for rows in groups)
+
+
+def test_the_audit_covers_every_prefixed_and_replayed_row(runs):
+    for run in (runs.two_ranks, runs.several_outputs):
+        for step in run.steps:
+            rows, metrics = len(run.rows("update", step)), run.metrics[step]
+            prefixed = sum(row["uid"] in run.prefixes for row in run.trained(step))
+            assert round(metrics["ext/audit/prefixed_share"] * rows) == prefixed
+            assert round(metrics["ext/audit/replayed_share"] * rows) == len(run.replayed(step))

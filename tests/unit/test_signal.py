@@ -23,6 +23,7 @@ def test_metrics_of_a_hand_worked_step():
         {
             "complete": 4,
             "valid": 2,
+            **{f"passes/{passes}": groups for passes, groups in enumerate([1, 0, 2, 0, 1])},
             "reward_entropy": 1 / 2,
             "filter_survival": 7 / 8 / 2,
             "advantage_energy": 4 / 9 / 2,

@@ -12,7 +12,7 @@ from harness.settings import ACTOR, ROLLOUT, compose_config
 from verl_ext.config import defaults_by_key
 from verl_ext.errors import ExtError
 from verl_ext.integration import preflight
-from verl_ext.launcher import start_on_cpu
+from verl_ext.launcher import start
 
 SOUND = ["algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=8"]
 BYPASS = f"{ACTOR}.policy_loss.loss_mode=bypass_mode +{ACTOR}.policy_loss.rollout_correction.loss_type=reinforce"
@@ -98,7 +98,7 @@ def test_another_verl_version_is_refused(monkeypatch):
 )
 def test_main_ppo_stops_before_ray_starts(tmp_path, monkeypatch, override, variables, message):
     monkeypatch.chdir(tmp_path)
-    with open("log", "wb") as log, start_on_cpu([*SOUND, "+ext=both", override], variables, log) as process:
+    with open("log", "wb") as log, start([*SOUND, "+ext=both", override], True, variables, log) as process:
         assert process.wait(timeout=120) == 1
     output = (tmp_path / "log").read_text()
     assert message in output

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from verl_ext.launcher import values_by_key, with_defaults
+
 SCRATCH_VARIABLE = "VERL_EXT_CPU_SCRATCH"
 _BOOTSTRAP = "ray_bootstrap_config.yaml"
 _ACTOR, _REF, _ROLLOUT, _MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "ref", "rollout", "model"))
@@ -51,23 +53,11 @@ def _settings(user: Mapping[str, str]) -> dict[str, object]:
     return settings
 
 
-def _is_override(argument: str) -> bool:
-    return argument.startswith("~") or ("=" in argument and not argument.startswith("-"))
-
-
-def _values_by_key(arguments: Sequence[str]) -> dict[str, str]:
-    pairs = (argument.partition("=") for argument in arguments if _is_override(argument))
-    return {key.lstrip("+~"): value for key, _, value in pairs}
-
-
 def cpu_arguments(arguments: Sequence[str]) -> list[str]:
     """``main_ppo``'s arguments, with a CPU setting for every key that ``arguments`` leaves alone."""
-    user = _values_by_key(arguments)
-    ours = [f"++{key}={value}" for key, value in _settings(user).items() if key not in user]
-    flags = [argument for argument in arguments if not _is_override(argument)]
     # The run gets a private HOME, where "~" would mean another folder.
-    theirs = [argument.replace("=~/", f"={Path.home()}/", 1) for argument in arguments if _is_override(argument)]
-    return [*flags, *ours, *theirs]
+    arguments = [argument.replace("=~/", f"={Path.home()}/", 1) for argument in arguments]
+    return with_defaults(arguments, _settings(values_by_key(arguments)))
 
 
 @contextmanager
@@ -76,11 +66,11 @@ def cpu_environment(arguments: Sequence[str] = ()) -> Iterator[dict[str, str]]:
     # Ray's sockets live here, and a socket's path has at most 107 bytes.
     scratch = Path(tempfile.mkdtemp(prefix="vx", dir=None if len(tempfile.gettempdir()) < 24 else "/tmp"))
     cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
-    model = _values_by_key(arguments).get(f"{_MODEL}.path", "")
+    model = values_by_key(arguments).get(f"{_MODEL}.path", "")
     defaults = {
         "XDG_CACHE_HOME": cache,
         "HF_HOME": os.path.join(cache, "huggingface"),
-        "HF_HUB_OFFLINE": str(int(Path(model.strip("'\"")).expanduser().is_dir())),
+        "HF_HUB_OFFLINE": str(int(bool(model) and Path(model.strip("'\"")).expanduser().is_dir())),
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "OMP_NUM_THREADS": str(os.cpu_count()),
         "OMP_WAIT_POLICY": "PASSIVE",

@@ -6,10 +6,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from verl_ext.analysis.logs import Metrics, read_metrics
 from verl_ext.demo.summary import HELD_OUT, plot, table
 from verl_ext.errors import ExtError
-from verl_ext.launcher import start_on_cpu
-from verl_ext.metrics_log import Metrics, read_metrics
+from verl_ext.launcher import quote, start, stopped_early
 from verl_ext.tasks import running_sums
 
 TRAINING_PROBLEMS, HELD_OUT_PROBLEMS = 2048, 256
@@ -17,7 +17,7 @@ TRAINING_PROBLEMS, HELD_OUT_PROBLEMS = 2048, 256
 
 def _overrides(folder: Path, steps: int) -> list[str]:
     def path(name: str) -> str:
-        return "'" + str(folder / name).replace("'", "\\'") + "'"
+        return quote(folder / name)
 
     return [
         "+ext=both",
@@ -92,10 +92,10 @@ def _train(folder: Path, steps: int, progress: Progress) -> Metrics:
     progress.console.print("Starting verl with +ext=both. This takes about a minute.")
     task = progress.add_task("Training", total=steps)
     log_path, metrics_path = folder / "verl.log", folder / "metrics.jsonl"
-    metrics_path.unlink(missing_ok=True)
+    metrics_path.write_bytes(b"")
     variables = {"VERL_FILE_LOGGER_PATH": str(metrics_path), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     shown = 0
-    with open(log_path, "wb") as log, start_on_cpu(_overrides(folder, steps), variables, log) as process:
+    with open(log_path, "wb") as log, start(_overrides(folder, steps), True, variables, log) as process:
         status = None
         while status is None:
             time.sleep(0.5)
@@ -106,8 +106,7 @@ def _train(folder: Path, steps: int, progress: Progress) -> Metrics:
                 progress.update(task, completed=step)
             shown = len(metrics)
     if status or steps not in metrics:
-        tail = "\n".join(log_path.read_text(errors="replace").splitlines()[-15:])
-        raise ExtError(f"verl stopped early, with status {status}. The end of {log_path}:\n{tail}")
+        raise stopped_early(status, log_path)
     return metrics
 
 

@@ -7,7 +7,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from rich import box
 from rich.table import Table
 
-from verl_ext.metrics_log import Metrics, series
+from verl_ext.analysis.logs import Metrics, series
 from verl_ext.prefix.buckets import Bucket
 
 HELD_OUT = "val-core/running_sums/acc/mean@1"

@@ -38,12 +38,16 @@ class _Diverged(BaseException):
 class EpisodeClient:
     """Stands in for ``server_manager`` in one episode. Not a dataclass: Hydra would turn that into a config."""
 
-    def __init__(self, server: Any, config: Any, prefix: Prefix, weights_version: int) -> None:
+    def __init__(self, server: Any, config: Any, prefix: Prefix, group: str, weights_version: int) -> None:
         self.replaying = False
         """Whether the latest reply was a whole saved turn. Siblings get the same one, so a loop may share its work."""
         self._server = server
         self._rollout_config = config.actor_rollout_ref.rollout
         self._strict = config.ext.prefix.on_divergence == "restart"
+        # verl routes by request id, and gives the server a random one. Siblings that share an id share a replica,
+        # which computes their prefix once. Under full_determinism the server gets this id, so it can't be shared.
+        is_shared = (prefix.turns or prefix.opening) and not self._rollout_config.full_determinism
+        self._route = f"prefix-{group}" if is_shared else None
         self._dispatch_version = weights_version
         self._live_versions: list[int] = []
         self.transcript = Transcript(prefix)
@@ -69,7 +73,7 @@ class EpisodeClient:
                 sampling_params = {**sampling_params, limit_key: limit - len(saved)}
             try:
                 output = await self._server.generate(
-                    request_id, prompt_ids=prompt + saved, sampling_params=sampling_params, **kwargs
+                    self._route or request_id, prompt_ids=prompt + saved, sampling_params=sampling_params, **kwargs
                 )
             except BaseException:
                 self.transcript.fail_call()
@@ -120,7 +124,9 @@ class PrefixAgentLoop:
         # If the prefix diverges in strict mode, leaves nothing to train on, or can't be located in the output,
         # the episode runs again without one.
         for prefix in (_unpack_prefix(job), Prefix()):
-            client = EpisodeClient(server, config, prefix, weights_version=int(kwargs["global_steps"]) - 1)
+            client = EpisodeClient(
+                server, config, prefix, kwargs["uid"], weights_version=int(kwargs["global_steps"]) - 1
+            )
             with suppress(_Diverged):
                 result = await self._build_loop(job["agent_name"], client).run(sampling_params, **kwargs)
                 client.transcript.trace.divergences += divergences

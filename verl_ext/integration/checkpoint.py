@@ -120,6 +120,8 @@ class Checkpointer:
 
 def _resume_folder(config: DictConfig) -> Path | None:
     trainer = config.trainer
+    if trainer.val_only:
+        return None
     if trainer.resume_mode == "auto":
         folder = find_latest_ckpt_path(os.path.abspath(trainer.default_local_dir))
     else:

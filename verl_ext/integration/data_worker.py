@@ -14,6 +14,7 @@ from verl.utils.seqlen_balancing import calculate_workload
 
 from verl_ext.config import ExtConfig
 from verl_ext.integration import storage
+from verl_ext.integration.audit import FirstAppearances
 from verl_ext.integration.episodes import Episode
 from verl_ext.integration.loss import REPLAYED_UIDS
 from verl_ext.replay.layout import Grid, arrange
@@ -29,21 +30,22 @@ _LOSS_FIELDS = {"advantages", "old_log_probs", "ref_log_prob", "rollout_is_weigh
 class DataWorker:
     """A pooled row is the fresh row itself, left in TransferQueue, so nothing about it can change or be lost."""
 
-    def __init__(self, ext: ExtConfig, config: DictConfig, eos_token_id: int, multimodal: bool) -> None:
+    def __init__(self, ext: ExtConfig, config: DictConfig, eos_token_id: int) -> None:
         self.ext = ext
         self.pool = RolloutPool(ext.replay, ext.seed)
         self._eos_token_id = eos_token_id
-        self._multimodal = multimodal
+        self._audit = FirstAppearances() if ext.audit else None
         self._scores_decide = (
             config.algorithm.adv_estimator in _GROUP_RELATIVE
             and not config.algorithm.use_kl_in_reward
             and config.actor_rollout_ref.rollout.n > 1
         )
+        self._step = 0
         self._newcomers: list[Rollout] = []
         self._counts: Counter[str] = Counter()
 
     def begin_step(self, step: int) -> None:
-        self._newcomers, self._counts = [], Counter()
+        self._step, self._newcomers, self._counts = step, [], Counter()
         storage.clear(self.pool.expire(step))
 
     @contextmanager
@@ -56,6 +58,10 @@ class DataWorker:
         drawn = self._draw(len(with_signal), batch) if self.ext.replay.enable else []
         if self.ext.replay.enable:
             self._newcomers += with_signal
+        settings = {}
+        if self._audit:
+            self._audit.note(with_signal if self.ext.replay.enable else [], self.pool.rollouts + self._newcomers)
+            settings = self._audit.settings(drawn, self._step, self.ext.replay.tau_max)
 
         fresh = _costs(with_signal if self.ext.skip_zero_advantage else episodes)
         fresh = {key: cost for key, cost in fresh.items() if advantages[key][1]}
@@ -63,7 +69,7 @@ class DataWorker:
         self._counts.update(fresh=len(fresh), replayed=len(replayed), skipped=len(advantages) - len(fresh))
         if not replayed and len(fresh) == len(advantages):
             self._counts["padding"] += len(batch) - len(fresh)
-            yield batch, {}
+            yield batch, settings
             return
 
         places = arrange(fresh, replayed, grid)
@@ -71,7 +77,7 @@ class DataWorker:
         self._counts["padding"] += len(padding)
         spare = iter(padding)
         keys = [key or next(spare) for key in places]
-        settings = {
+        settings |= {
             "mini_batch_size": len(keys) // grid.mini_batches,
             "global_batch_size": max(len(fresh) + len(replayed), 1) / grid.mini_batches,  # the seq-mean denominator
             "dataloader_kwargs": {"shuffle": False},  # a shuffle would undo the even spread
@@ -115,7 +121,7 @@ class DataWorker:
     def end_step(self, fresh_keys: Sequence[str]) -> list[str]:
         """Admit the step's rollouts. Returns the keys to delete once verl has logged the step."""
         keys = [key for rollout in self._newcomers for key in rollout.keys]
-        sizes = dict(zip(keys, storage.tensor_bytes(keys, self._multimodal), strict=True))
+        sizes = dict(zip(keys, storage.tensor_bytes(keys), strict=True))
         for rollout in self._newcomers:
             rollout.nbytes = sum(sizes[key] for key in rollout.keys)
         return [key for key in fresh_keys if key not in sizes] + self.pool.admit(self._newcomers)

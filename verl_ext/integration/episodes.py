@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from verl_ext.config import PrefixConfig
 from verl_ext.errors import ExtError
 from verl_ext.integration import storage
@@ -57,7 +55,7 @@ def read_episodes(tags: Mapping[str, Mapping[str, Any]], config: PrefixConfig) -
 def _grade(score: float, extra_fields: Mapping[str, Any], config: PrefixConfig) -> bool | None:
     verdict = (extra_fields.get("reward_extra_info") or {}).get(config.success_key)
     try:
-        return has_passed(score, bool(verdict) if isinstance(verdict, np.bool_) else verdict, config.success_threshold)
+        return has_passed(score, verdict, config.success_threshold)
     except (TypeError, ValueError):
         raise ExtError(
             f"The reward's {config.success_key!r} field is {verdict!r}, which is neither a number nor a boolean. "

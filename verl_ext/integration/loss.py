@@ -12,6 +12,8 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.metric import Metric
 from verl.workers.utils.padding import no_padding_2_padding
 
+from verl_ext.integration.audit import AUDIT, COUNTS, audit_rows
+
 REPLAYED_UIDS = "verl_ext_replayed_uids"
 SUMS = ("verl_ext/tokens", "verl_ext/clipped", "verl_ext/ratio", "verl_ext/ratio_squared")
 """Totals over replayed tokens. verl averages them over micro-batches, which leaves their quotients right."""
@@ -44,21 +46,36 @@ def wrapped_loss(
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     if model_output is None:  # distillation also calls its loss with the logits alone
         return loss_fn(data=data, **kwargs)
-    if data["response_mask"].values().any():
-        loss, metrics = loss_fn(model_output=model_output, data=data, **kwargs)
-    else:
-        loss, metrics = _zero_loss(loss_fn, model_output, data, kwargs)
+    loss, metrics = _guarded_loss(loss_fn, model_output, data, kwargs)
+    if (expected := tu.get_non_tensor_data(data, AUDIT, default=None)) is not None:
+
+        def loss_of(log_probs: torch.Tensor) -> torch.Tensor:
+            return _guarded_loss(loss_fn, {**model_output, "log_probs": log_probs}, data, kwargs)[0]
+
+        metrics.update(audit_rows(loss_of, model_output["log_probs"], data, expected))
     if replayed_uids := tu.get_non_tensor_data(data, REPLAYED_UIDS, default=None):
         metrics.update(zip(SUMS, _replay_sums(model_output["log_probs"], data, replayed_uids, clip), strict=True))
     return loss, metrics
 
 
-def _zero_loss(
+def _without_junk(data: TensorDict) -> TensorDict:
+    """A copy with zeros under the mask. Most of verl's losses multiply by the mask, which lets a NaN through."""
+    data, live = data.clone(recurse=False), data["response_mask"].values().bool()
+    for name in ("old_log_probs", "ref_log_prob", "advantages", "rollout_is_weights"):
+        if name in data:
+            data[name] = data[name].clone()
+            data[name].values().masked_fill_(~live, 0)
+    return data
+
+
+def _guarded_loss(
     loss_fn: Callable, model_output: Any, data: TensorDict, kwargs: dict[str, Any]
 ) -> tuple[torch.Tensor, dict[str, Any]]:
-    """On nothing but padding, verl's losses raise or divide by zero. Every rank must still run the same backward
-    pass and report the same metrics, so compute the loss as if the tokens were live, and multiply it by zero."""
-    data = data.clone(recurse=False)
+    data = _without_junk(data)
+    if data["response_mask"].values().any():
+        return loss_fn(model_output=model_output, data=data, **kwargs)
+    # On nothing but padding, verl's losses raise or divide by zero. Every rank must still run the same backward
+    # pass and report the same metrics, so compute the loss as if the tokens were live, and multiply it by zero.
     data["response_mask"] = torch.ones_like(data["response_mask"])
     tu.assign_non_tensor_data(data, "batch_num_tokens", max(data["batch_num_tokens"], 1))
     loss, metrics = loss_fn(model_output=model_output, data=data, **kwargs)
@@ -79,9 +96,13 @@ def _replay_sums(log_probs: torch.Tensor, data: TensorDict, uids: frozenset[str]
     return [float(total) for total in (len(ratio), clipped.sum(), ratio.sum(), ratio.square().sum())]
 
 
-def pop_replay_metrics(metrics: dict[str, Any]) -> dict[str, float]:
-    """Replace the workers' totals in a step's ``metrics`` by their quotients."""
+def pop_worker_metrics(metrics: dict[str, Any]) -> dict[str, float]:
+    """Take the workers' totals out of a step's ``metrics``, and return what they come to."""
     tokens, clipped, ratio, squared = (metrics.pop(f"actor/{name}", 0.0) for name in SUMS)
-    if not tokens:
-        return {}
-    return {"ext/replay/clip_fraction": clipped / tokens, "ext/replay/ess": ratio**2 / (tokens * squared)}
+    rows, prefixed, replayed = (metrics.pop(f"actor/{name}", 0.0) for name in COUNTS)
+    results = {}
+    if tokens:
+        results.update({"ext/replay/clip_fraction": clipped / tokens, "ext/replay/ess": ratio**2 / (tokens * squared)})
+    if rows:
+        results.update({"ext/audit/prefixed_share": prefixed / rows, "ext/audit/replayed_share": replayed / rows})
+    return results

@@ -58,6 +58,17 @@ def _general_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
         )
     if not (ext.replay.enable or ext.prefix.enable):
         return
+    megatron = config.actor_rollout_ref.actor.get("megatron")
+    if (
+        megatron is not None
+        and megatron.override_transformer_config.get("calculate_per_token_loss")
+        and megatron.context_parallel_size > 1
+        and not megatron.dynamic_context_parallel
+    ):
+        yield (
+            f"{_ACTOR}.megatron.override_transformer_config.calculate_per_token_loss with context parallelism rounds "
+            "each micro-batch's token count down, which scales the gradient. Set it to False."
+        )
     if config.skip.rollout_tq.enable:
         yield "skip.rollout_tq.enable=True reuses cached batches, which neither method can follow. Set it to False."
     backend = config.transfer_queue.backend.storage_backend

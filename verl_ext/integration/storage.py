@@ -52,7 +52,7 @@ def describe(keys: Sequence[str]) -> Any:
     return tq.get_client().kv_retrieve_meta(keys=list(keys), partition_id=PARTITION, create=False)
 
 
-def tensor_bytes(keys: Sequence[str], multimodal: bool) -> list[int]:
+def tensor_bytes(keys: Sequence[str]) -> list[int]:
     if not keys:
         return []
     sizes = [0] * len(keys)
@@ -60,9 +60,8 @@ def tensor_bytes(keys: Sequence[str], multimodal: bool) -> list[int]:
         if schema["dtype"] is not None:
             for row, shape in enumerate(schema.get("per_sample_shapes") or [schema["shape"]] * len(keys)):
                 sizes[row] += math.prod(shape) * schema["dtype"].itemsize
-    if multimodal:  # these tensors sit inside a dict, where the metadata does not see them
-        for row, fields in enumerate(read(keys, ["multi_modal_inputs"])):
-            sizes[row] += sum(getattr(value, "nbytes", 0) for value in fields.get("multi_modal_inputs", {}).values())
+    for row, fields in enumerate(read(keys, ["multi_modal_inputs"])):  # inside a dict, unseen by the metadata
+        sizes[row] += sum(getattr(value, "nbytes", 0) for value in fields.get("multi_modal_inputs", {}).values())
     return sizes
 
 

@@ -3,9 +3,11 @@
 import functools
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -15,13 +17,16 @@ from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
 from verl_ext import __version__
+from verl_ext.analysis.evaluate import RECORDS_VARIABLE
 from verl_ext.config import ExtConfig
 from verl_ext.errors import ExtError
-from verl_ext.integration import preflight, storage
+from verl_ext.integration import preemption, preflight, storage
 from verl_ext.integration.checkpoint import Checkpointer
 from verl_ext.integration.data_worker import DataWorker
 from verl_ext.integration.episodes import Episode, read_episodes
-from verl_ext.integration.loss import pop_replay_metrics, with_wrapped_loss
+from verl_ext.integration.evaluation import record_validation
+from verl_ext.integration.loss import pop_worker_metrics, with_wrapped_loss
+from verl_ext.integration.parallelism import row_multiple
 from verl_ext.integration.plugin import AGENT_NAME
 from verl_ext.integration.rollout_worker import RolloutWorker
 from verl_ext.replay.layout import Grid
@@ -53,6 +58,7 @@ class ExtTrainer(PPOTrainer):
     """
 
     actor_rollout_wg: Any
+    total_training_steps: int
 
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         preflight.check_installation()
@@ -62,6 +68,8 @@ class ExtTrainer(PPOTrainer):
         self._optimizer_steps = 0
         super().__init__(config, *args, **kwargs)
         self._watch_dropped_groups()
+        if RECORDS_VARIABLE in os.environ:
+            record_validation(self, Path(os.environ[RECORDS_VARIABLE]), self.ext.prefix)
         print(_announcement(self.ext), flush=True)
 
     def _init_tokenizer(self) -> None:
@@ -69,7 +77,7 @@ class ExtTrainer(PPOTrainer):
         rollout = self.config.actor_rollout_ref.rollout
         batch_size = self.config.data.train_batch_size
         self._rollout_worker = RolloutWorker(self.ext, batch_size, rollout.n, rollout.agent.default_agent_loop)
-        self._data_worker = DataWorker(self.ext, self.config, self.tokenizer.eos_token_id, self.processor is not None)
+        self._data_worker = DataWorker(self.ext, self.config, self.tokenizer.eos_token_id)
         self._checkpointer = Checkpointer(self.config, self.tokenizer, self._data_worker, self._rollout_worker)
 
     def _init_resource_pool_mgr(self) -> None:
@@ -106,12 +114,21 @@ class ExtTrainer(PPOTrainer):
             # verl's kv_clear raises if there is nothing to clear.
             released = self._data_worker.end_step(self._fresh_batch.keys) or [storage.put_placeholder()]
             # These are added last, because verl picks a reduction for each metric by substrings of its name.
-            metrics.update(
-                self._rollout_worker.end_step(), **self._data_worker.metrics(), **pop_replay_metrics(metrics)
-            )
+            metrics.update({**self._rollout_worker.end_step(), **self._data_worker.metrics()})
+            metrics.update(pop_worker_metrics(metrics))
         metrics.update({"ext/optimizer_steps": self._optimizer_steps, "ext/time_s": self._own_seconds})
         self._optimizer_steps, self._own_seconds = 0, 0.0
+        if preemption.stop_requested() and self.global_steps < self.total_training_steps:
+            self._save_and_stop()
         return KVBatchMeta(released, [{} for _ in released], storage.PARTITION)
+
+    def _save_and_stop(self) -> None:
+        frequency = self.config.trainer.save_freq
+        if frequency <= 0 or self.global_steps % frequency:  # otherwise verl is about to save
+            self._save_checkpoint()
+        self.total_training_steps = self.global_steps
+        preemption.acknowledge_stop()
+        print(f"verl_ext: asked to stop, so step {self.global_steps} is saved and is this run's last.", flush=True)
 
     def _compute_metrics(self, batch: KVBatchMeta, *args: Any, **kwargs: Any) -> None:
         super()._compute_metrics(self._fresh_batch, *args, **kwargs)
@@ -172,10 +189,14 @@ class ExtTrainer(PPOTrainer):
         self._optimizer_steps += mini_batches * actor.ppo_epochs
         if not self._changes_updates:
             return super()._update_actor(batch, metrics)
-        grid = Grid(mini_batches, self._dp_size, _row_multiple(actor))
-        with self._own_time(), self._data_worker.update(batch, self._episodes, grid) as (rows, settings):
-            with self._own_time(sign=-1), self._sending(settings):
-                super()._update_actor(rows, metrics)
+        grid = Grid(mini_batches, self._dp_size, row_multiple(actor))
+        with (
+            self._own_time(),
+            self._data_worker.update(batch, self._episodes, grid) as (rows, settings),
+            self._own_time(sign=-1),
+            self._sending(settings),
+        ):
+            super()._update_actor(rows, metrics)
         return batch
 
     @contextmanager
@@ -198,14 +219,6 @@ class ExtTrainer(PPOTrainer):
         start = time.perf_counter()
         yield
         self._own_seconds += sign * (time.perf_counter() - start)
-
-
-def _row_multiple(actor: DictConfig) -> int:
-    """What the number of rows that one rank gets in one mini-batch must divide by."""
-    multiple = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu
-    if actor.strategy == "megatron" and (actor.megatron.virtual_pipeline_model_parallel_size or 1) > 1:
-        multiple *= actor.megatron.pipeline_model_parallel_size  # the interleaved schedule takes whole rounds
-    return multiple
 
 
 def _require_plugin(agent_workers: list[Any]) -> None:

@@ -22,20 +22,26 @@ class RatioController:
         self._groups = groups
         for group in groups:
             self.ema += self.config.ema_alpha * (group.rate - self.ema)
-        error = self.config.target - self.ema
         if self._rest:
             self._rest -= 1
-        elif self.config.adaptive and groups and abs(error) > self.config.dead_zone:
-            # A longer head start raises the pass rate; a longer handicap lowers it.
-            lengthen = (error > 0) == self.bucket.is_hard
-            self._set_ratio(self.ratio + (self.config.ratio_step if lengthen else -self.config.ratio_step))
+        elif groups and (direction := self._direction()):
+            self._set_ratio(self.ratio + direction * self.config.ratio_step)
             self._rest = self.config.cooldown_steps
+
+    def _direction(self) -> int:
+        """A longer head start raises the pass rate; a longer handicap lowers it."""
+        error = self.config.target - self.ema
+        if not self.config.adaptive or abs(error) <= self.config.dead_zone:
+            return 0
+        return 1 if (error > 0) == self.bucket.is_hard else -1
 
     def _set_ratio(self, ratio: float) -> None:
         self.ratio = min(max(round(ratio, 9), self.config.min_ratio), self.config.max_ratio)
 
     def metrics(self) -> dict[str, float]:
+        limit = {1: self.config.max_ratio, -1: self.config.min_ratio}.get(self._direction())
         metrics = {"ratio": self.ratio, "ema": self.ema, "groups": len(self._groups)}
+        metrics["saturated"] = int(self.ratio == limit)
         if self._groups:
             metrics["pass_rate"] = sum(group.rate for group in self._groups) / len(self._groups)
             metrics["no_signal_share"] = sum(not group.has_signal for group in self._groups) / len(self._groups)

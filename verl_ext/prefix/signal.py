@@ -11,6 +11,7 @@ def has_passed(score: float, verdict: Any, threshold: float) -> bool | None:
     verl copies a bare score into the ``acc`` field, so a verdict of -1 or 0.1 is a score, and must not be read
     for its truth value.
     """
+    verdict = verdict.item() if hasattr(verdict, "item") else verdict  # a NumPy scalar
     value = score if verdict is None else float(verdict)
     if not (math.isfinite(score) and math.isfinite(value)):
         return None
@@ -45,6 +46,8 @@ class PassCount(NamedTuple):
 def signal_metrics(unprefixed: Sequence[PassCount], prefixed: Sequence[PassCount]) -> dict[str, float]:
     groups = [*unprefixed, *prefixed]
     metrics: dict[str, float] = {"complete": len(groups), "valid": sum(group.has_signal for group in groups)}
+    for passes in range(max((group.size + 1 for group in groups), default=0)):
+        metrics[f"passes/{passes}"] = sum(group.passes == passes for group in groups)
     measures = [group.measures() for group in groups]
     for name in measures[0] if measures else ():
         metrics[name] = sum(measure[name] for measure in measures) / len(measures)

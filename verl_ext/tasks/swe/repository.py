@@ -57,7 +57,8 @@ def open_repository(task: SweTask, config: SweConfig) -> Sandbox:
 def open_for_agent(task: SweTask, config: SweConfig) -> tuple[Sandbox, str]:
     """A sandbox without the hidden paths, and the id of the git tree that the agent starts from."""
     with _closed_on_error(open_repository(task, config)) as sandbox:
-        script = f'rm -rf -- {shlex.join(task.hidden)} && {{ [ -e .git ] || {GIT} init --quiet; }} && {_WRITE_TREE} && echo "$tree"'
+        steps = [f"rm -rf -- {shlex.join(task.hidden)}", f"{{ [ -e .git ] || {GIT} init --quiet; }}", _WRITE_TREE]
+        script = " && ".join([*steps, 'echo "$tree"'])
         return sandbox, _must(sandbox, f"record the state of {WORKDIR} with git", script).split()[-1]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-PROTECTED = tuple(
+PROTECTED = ["pytest.py", "pytest/*", "_pytest/*"] + [
     f"{folder}{pattern}"
     for folder in ("", "*/")
     for pattern in (
@@ -13,7 +13,7 @@ PROTECTED = tuple(
         *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "setup.cfg", "pyproject.toml"),
         *("sitecustomize.py", "usercustomize.py", "*.pth", "*.pyc", "*.dist-info/*", "*.egg-info/*", ".venv/*"),
     )
-) + ("pytest.py", "pytest/*", "_pytest/*")
+]
 """Tests, and the files through which a test run can be reconfigured or replaced."""
 
 

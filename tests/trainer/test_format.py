@@ -1,0 +1,79 @@
+"""A checkpoint of format 1, written by the real trainer, stays readable. Never regenerate the fixture."""
+
+import json
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from verl_ext.cpu.launch import cpu_environment
+from verl_ext.errors import ExtError
+from verl_ext.integration.state_files import read_state, writing_state
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format_1.tar.xz"
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    with tarfile.open(FIXTURE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / "global_step_2"
+
+
+def saved(checkpoint):
+    return json.loads((checkpoint / "verl_ext" / "state.json").read_text())
+
+
+def test_format_1_restores_its_rows_jobs_and_controllers(checkpoint):
+    with cpu_environment() as environment:
+        environment["PYTHONPATH"] = f"{FIXTURE.parents[1]}:{FIXTURE.parents[2]}"
+        command = [sys.executable, "-m", "harness.restore", checkpoint]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+    assert result.returncode == 0, result.stderr[-3000:]
+    found, state = json.loads((checkpoint / "restored.json").read_text()), saved(checkpoint)["state"]
+    assert (found["pool"], found["rollouts"]) == (state["pool"], state["rollouts"])
+    assert found["stored_keys"] == sorted(key for each in state["pool"]["rollouts"] for key in each["keys"])
+    assert found["advantages"] == pytest.approx([each["advantage"] for each in state["pool"]["rollouts"]])
+    assert len(found["prefixes"]) == 8 and any(found["prefixes"]) and not all(found["prefixes"])
+    # The fixture's run had no KL loss. With one, its rows would strip the reference log-probs from the whole batch.
+    assert (found["drawn_with_kl"], found["evicted"]) == (0, len(found["stored_keys"]))
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:50] + b"\0")
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("state.json", cut_short, "truncated.*resume_from_path"),
+        ("state.json", Path.unlink, "missing.*resume_from_path"),
+        ("state.json", lambda path: path.write_text(path.read_text().replace('"born": 1', '"born": 2')), "checksum"),
+        ("state.json", lambda path: path.write_text('{"format": 2, "written_by": "9.9"}'), "format 2.*verl_ext 9.9"),
+        ("transfer_queue/controller_state.pkl", cut_short, "truncated"),
+        ("transfer_queue/simple_storage/storage_unit_info.json", Path.unlink, "missing"),
+    ],
+)
+def test_damage_is_refused_with_the_file_and_the_way_out(checkpoint, name, damage, message):
+    tokenizer, path = saved(checkpoint)["state"]["tokenizer"], checkpoint / "verl_ext" / name
+    damage(path)
+    files = sorted(checkpoint.rglob("*"))
+    with pytest.raises(ExtError, match=f"^{path} .*{message}.*move {checkpoint}/verl_ext away"):
+        read_state(checkpoint, tokenizer, storage_units=1)
+    assert sorted(checkpoint.rglob("*")) == files
+
+
+def test_another_tokenizer_or_number_of_storage_units_is_refused(checkpoint):
+    with pytest.raises(ExtError, match=r"state\.json holds token ids from another tokenizer.*model\.path"):
+        read_state(checkpoint, "another", storage_units=1)
+    with pytest.raises(ExtError, match="num_data_storage_units=1"):
+        read_state(checkpoint, saved(checkpoint)["state"]["tokenizer"], storage_units=8)
+
+
+def test_an_interrupted_save_leaves_the_earlier_state_in_place(checkpoint):
+    before = saved(checkpoint)
+    with pytest.raises(KeyboardInterrupt), writing_state(checkpoint, {"new": True}):
+        raise KeyboardInterrupt
+    assert read_state(checkpoint, before["state"]["tokenizer"], storage_units=1).state == before["state"]

@@ -1,0 +1,25 @@
+"""Two recipes, shrunk by overrides alone, with data from ``verl-ext prepare``."""
+
+import pytest
+from harness.records import passed
+from transformers import AutoTokenizer
+
+
+@pytest.mark.parametrize("run", ["math_recipe", "swe_recipe"], indirect=True)
+def test_a_recipe_trains_a_step_and_saves(run):
+    metrics = run.metrics[1]
+    assert metrics["actor/grad_norm"] > 0
+    assert metrics["ext/replay/pool_rows"] == metrics["ext/rows/fresh"] > 0  # the recipes skip the other rows
+    assert (run.checkpoints / "global_step_1" / "verl_ext" / "state.json").exists()
+
+
+def test_the_math_reward_grades_in_verls_reward_worker(runs):
+    tokenizer = AutoTokenizer.from_pretrained(runs.math_recipe.model)
+    for row in runs.math_recipe.rows("fresh"):
+        text = tokenizer.decode(row["responses"], skip_special_tokens=True)
+        assert passed(row) == (text.lstrip("0") == row["reward_model"]["ground_truth"])
+        assert row["extra_fields"]["reward_extra_info"]["grader_error"] == 0
+
+
+def test_the_swe_recipe_is_graded_by_the_tasks_tests(runs):
+    assert runs.swe_recipe.metrics[1]["ext/groups/passes/2"] == 2

@@ -1,0 +1,1 @@
+"""``verl-ext eval``, ``report`` and ``scan``."""

@@ -1,0 +1,47 @@
+"""Warnings, in plain words, about a run whose methods are not doing their job."""
+
+from collections.abc import Iterator
+
+from verl_ext.analysis.logs import Metrics, series, weighted_mean
+from verl_ext.prefix.buckets import Bucket
+
+_FEW_GROUPS = 10
+
+
+def warnings_for(run: Metrics) -> Iterator[str]:
+    recent = dict(list(run.items())[-max(len(run) // 4, 1) :])
+    clipped = weighted_mean(recent, "ext/replay/clip_fraction", "ext/replay/drawn")
+    if clipped is not None and clipped > 0.5:
+        yield (
+            f"{clipped:.0%} of replayed tokens were clipped in the last quarter of the run, so most of them cost "
+            "compute and gave no gradient. Lower ext.replay.tau_max, or widen the clip range."
+        )
+    fresh_yield = _unprefixed_yield(run)
+    for bucket in Bucket:
+        key = f"ext/prefix/{bucket.value}"
+        saturated = list(series(recent, f"{key}/saturated").values())
+        if saturated and sum(saturated) > len(saturated) / 2:
+            ratio, ema = (list(series(recent, f"{key}/{name}").values())[-1] for name in ("ratio", "ema"))
+            yield (
+                f"The controller of bucket {bucket.value} is saturated: its ratio is held at {ratio:.2f}, and the pass "
+                f"rate is still {ema:.0%}. Widen ext.prefix.min_ratio and max_ratio, or switch that side off."
+            )
+        empty = weighted_mean(run, f"{key}/no_signal_share", f"{key}/groups")
+        is_measured = sum(series(run, f"{key}/groups").values()) >= _FEW_GROUPS
+        if is_measured and empty is not None and fresh_yield is not None and 1 - empty < fresh_yield:
+            other = "easy" if bucket.is_hard else "hard"
+            yield (
+                f"Bucket {bucket.value} yields less than fresh prompts: {1 - empty:.0%} of its groups had signal, "
+                f"against {fresh_yield:.0%}. Consider ext.prefix.sides={other}."
+            )
+
+
+def _unprefixed_yield(run: Metrics) -> float | None:
+    """The share of unprefixed groups with signal."""
+    groups, valid = (sum(series(run, f"ext/groups/{name}").values()) for name in ("complete", "valid"))
+    for bucket in Bucket:
+        key = f"ext/prefix/{bucket.value}"
+        count = sum(series(run, f"{key}/groups").values())
+        groups -= count
+        valid -= count * (1 - (weighted_mean(run, f"{key}/no_signal_share", f"{key}/groups") or 0))
+    return valid / groups if groups > 0 else None

@@ -1,0 +1,107 @@
+"""The report's figures, as PNG bytes."""
+
+import io
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from verl_ext.analysis.comparison import Arms, curve, shared_benchmarks
+from verl_ext.analysis.logs import Metrics, series
+from verl_ext.prefix.buckets import Bucket
+
+Lines = Mapping[str, Sequence[Mapping[int, float]]]
+"""label -> one curve for each seed"""
+_PASSES = "ext/groups/passes/"
+_MAX_POINTS = 100
+
+
+def figures(arms: Arms) -> Iterator[tuple[str, str, bytes]]:
+    """(section, title, image), leaving out those that the logs have no data for."""
+
+    def by_arm(name: str) -> Lines:
+        return {arm: [series(run, name) for run in runs] for arm, runs in arms.items()}
+
+    benchmarks = shared_benchmarks(arms)
+    accuracy = {arm: [curve(run, benchmarks) for run in runs] for arm, runs in arms.items()}
+    yield from _lines("Learning", "Validation accuracy, mean of benchmarks", accuracy, percent=True)
+    yield from _lines("Learning", "Training score, prefixed groups included", by_arm("critic/score/mean"))
+    yield from _lines("Learning", "Valid groups in a step", by_arm("ext/groups/valid"))
+    yield from _histogram(arms)
+    yield from _lines("Replay", "Mean age of replayed rows, in steps", by_arm("ext/replay/age_mean"))
+    yield from _lines("Replay", "Replayed tokens that were clipped", by_arm("ext/replay/clip_fraction"), percent=True)
+    for arm, runs in arms.items():
+        for name, title in (("pass_rate", "Pass rate"), ("ratio", "Prefix ratio"), ("no_signal_share", "No signal")):
+            lines = {each.value: [series(run, f"ext/prefix/{each.value}/{name}") for run in runs] for each in Bucket}
+            yield from _lines(f"Prefix buckets of {arm}", title, lines, percent=True)
+
+
+def _lines(section: str, title: str, lines: Lines, percent: bool = False) -> Iterator[tuple[str, str, bytes]]:
+    if not any(any(curves) for curves in lines.values()):
+        return
+    axes, labels = _axes(), []
+    for colour, (label, curves) in enumerate(lines.items()):
+        if any(curves):
+            steps, mean, low, high = _over_seeds(curves)
+            axes.plot(steps, mean, color=f"C{colour}", marker=".", markersize=4)
+            axes.fill_between(steps, low, high, color=f"C{colour}", alpha=0.15, linewidth=0)
+            labels.append(label)
+    axes.set_xlabel("step")
+    if percent:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    yield section, title, _render(axes, list(axes.lines), labels)
+
+
+def _over_seeds(curves: Sequence[Mapping[int, float]]) -> np.ndarray:
+    """Steps, and the mean, lowest and highest seed at each. A long run is averaged in bins."""
+    width = math.ceil(max(map(len, curves)) / _MAX_POINTS)
+    by_step = defaultdict(list)
+    for values in curves:
+        bins = defaultdict(list)
+        for step, value in values.items():
+            bins[step // width * width].append(value)
+        for step, members in bins.items():
+            by_step[step].append(np.mean(members))
+    return np.array([(step, np.mean(each), min(each), max(each)) for step, each in sorted(by_step.items())]).T
+
+
+def _pass_counts(runs: Sequence[Metrics]) -> Counter[int]:
+    counts: Counter[int] = Counter()
+    for values in (values for run in runs for values in run.values()):
+        counts.update({int(name[len(_PASSES) :]): int(n) for name, n in values.items() if name.startswith(_PASSES)})
+    return counts
+
+
+def _histogram(arms: Arms) -> Iterator[tuple[str, str, bytes]]:
+    counts = {arm: (colour, found) for colour, (arm, runs) in enumerate(arms.items()) if +(found := _pass_counts(runs))}
+    if not counts:
+        return
+    axes, width = _axes(), 0.8 / len(counts)
+    for index, (colour, found) in enumerate(counts.values()):
+        places = np.array(list(found)) - 0.4 + (index + 0.5) * width
+        axes.bar(places, np.array(list(found.values())) / found.total(), width, color=f"C{colour}")
+    axes.set_xlabel("passes in the group")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    yield "Learning", "Groups by their number of passes", _render(axes, list(axes.containers), list(counts))
+
+
+def _axes() -> Axes:
+    axes = Figure(figsize=(4.2, 2.9), layout="constrained").subplots()
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return axes
+
+
+def _render(axes: Axes, handles: list, labels: list[str]) -> bytes:
+    image = io.BytesIO()
+    with matplotlib.rc_context({"text.parse_math": False}):  # a run's name is not a formula
+        labels = [f" {label if len(label) <= 24 else '…' + label[-23:]}" for label in labels]
+        axes.figure.legend(handles, labels, loc="outside upper center", frameon=False, ncols=2, fontsize="small")
+        axes.figure.savefig(image, format="png", dpi=130)  # type: ignore[union-attr]
+    return image.getvalue()

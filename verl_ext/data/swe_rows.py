@@ -1,0 +1,75 @@
+"""Turns a row of SWE-bench Verified, R2E-Gym or the user's own into a task."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from verl_ext.errors import ExtError
+from verl_ext.tasks.swe.task import SweTask
+
+PROBLEM_COLUMN = "problem_statement"
+INSTRUCTION = (
+    "The repository is in /testbed. Change it so that the issue above is resolved. Hidden tests will grade your work, "
+    "and changes to tests are discarded. When you are done, reply without calling a tool."
+)
+_SWEBENCH_COLUMNS = ("instance_id", "repo", "version", "image", "eval_script", "log_parser", "eval_type")
+
+
+def find_statement(values: Mapping[str, Any]) -> str:
+    statement = values.get(PROBLEM_COLUMN)
+    if not isinstance(statement, str) or not statement.strip():
+        raise ValueError(f"has no {PROBLEM_COLUMN}")
+    tagged = re.search(r"\[ISSUE\](.*)\[/ISSUE\]", statement, re.DOTALL)
+    return (tagged[1] if tagged else statement).strip()
+
+
+def find_task(values: Mapping[str, Any]) -> SweTask:
+    try:
+        if "expected_output_json" in values:
+            return _r2e_gym(values)
+        if "fail_to_pass" in values:
+            return _swebench(values)
+        return SweTask(**{name: values[name] for name in SweTask.model_fields if values.get(name) is not None})
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, each['loc']))} {each['msg']}".strip() for each in error.errors())
+        raise ValueError(f"is not a task: {'; '.join(problems)}") from None
+
+
+def _decoded(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _r2e_gym(values: Mapping[str, Any]) -> SweTask:
+    """Its images keep the tests in /r2e_tests and their command in run_tests.sh."""
+    return SweTask(
+        image=values.get("docker_image"),
+        shell_setup='export PATH="/testbed/.venv/bin:$PATH"',
+        hidden=["/r2e_tests", "r2e_tests", "run_tests.sh"],
+        protected=["r2e_tests", "r2e_tests/*", "run_tests.sh"],
+        test_script="{ [ -e r2e_tests ] || ln -s /r2e_tests r2e_tests; } && bash run_tests.sh",
+        expected=_decoded(values["expected_output_json"]),
+    )
+
+
+def _swebench(values: Mapping[str, Any]) -> SweTask:
+    if missing := [name for name in (*_SWEBENCH_COLUMNS, "pass_to_pass") if values.get(name) is None]:
+        raise ValueError(f"lacks {', '.join(missing)}; use a release of the dataset that swebench 5 can grade")
+    try:
+        from swebench.harness.utils import make_test_spec
+    except ImportError as error:
+        raise ExtError("SWE-bench rows need the extra 'swe'. In a checkout, run: pip install '.[swe]'") from error
+
+    tests = {name: _decoded(values[name.lower()]) for name in ("FAIL_TO_PASS", "PASS_TO_PASS")}
+    spec = make_test_spec({**{name: values[name] for name in _SWEBENCH_COLUMNS}, **tests})
+    return SweTask(
+        image=spec.image,
+        shell_setup="source /opt/miniconda3/bin/activate testbed 2>/dev/null",
+        protected=re.findall(r"^diff --git a/.* b/(.*)$", values.get("test_patch") or "", re.MULTILINE),
+        test_files={".verl_ext_eval.sh": spec.eval_script},  # in a file, because its own trace marks the log
+        test_script="bash .verl_ext_eval.sh",
+        swebench={name: getattr(spec, name) for name in ("instance_id", "repo", "version", "log_parser", "eval_type")}
+        | tests,
+    )

@@ -1,0 +1,62 @@
+"""Arithmetic on a job's parallel sizes."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from omegaconf import DictConfig
+
+_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+
+
+def row_multiple(actor: DictConfig) -> int:
+    """What the number of rows that one rank gets in one mini-batch must divide by."""
+    multiple = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu or 1
+    if actor.strategy == "megatron" and (actor.megatron.virtual_pipeline_model_parallel_size or 1) > 1:
+        multiple *= actor.megatron.pipeline_model_parallel_size  # the interleaved schedule takes whole rounds
+    return multiple
+
+
+def _model_parallel_sizes(actor: DictConfig) -> dict[str, int]:
+    if actor.strategy != "megatron":
+        return {f"{_ACTOR}.ulysses_sequence_parallel_size": actor.get("ulysses_sequence_parallel_size", 1)}
+    names = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+    return {f"{_ACTOR}.megatron.{name}": actor.megatron[name] for name in names}
+
+
+def data_parallel_size(config: DictConfig) -> int:
+    gpus = config.trainer.nnodes * config.trainer.n_gpus_per_node
+    return gpus // math.prod(_model_parallel_sizes(config.actor_rollout_ref.actor).values())
+
+
+def divisibility_problems(config: DictConfig, shape: Mapping[str, int] | None) -> Iterator[str]:
+    for count, what, sizes in _divisions(config, shape):
+        if count % math.prod(sizes.values()):
+            named = " x ".join(f"{key}={size}" for key, size in sizes.items())
+            yield f"{count} {what} do not divide by {named}. Choose sizes that divide them."
+
+
+def _divisions(config: DictConfig, shape: Mapping[str, int] | None) -> Iterator[tuple[int, str, dict[str, int]]]:
+    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    gpus = config.trainer.nnodes * config.trainer.n_gpus_per_node
+    replica = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
+    yield gpus, "GPUs", _model_parallel_sizes(actor)
+    yield gpus, "GPUs", {f"{_ROLLOUT}.{name}": rollout[name] for name in replica}
+    if ranks := data_parallel_size(config):
+        sizes = {"data-parallel ranks": ranks, "rows of a round of micro-batches": row_multiple(actor)}
+        yield actor.ppo_mini_batch_size * rollout.n, f"rows of a mini-batch ({_ACTOR}.ppo_mini_batch_size x n)", sizes
+    if shape is None:
+        return
+    layers, heads, kv_heads = shape.values()
+    rollout_tp = {f"{_ROLLOUT}.tensor_model_parallel_size": rollout.tensor_model_parallel_size}
+    yield heads, "attention heads", rollout_tp
+    if rollout.tensor_model_parallel_size % kv_heads:  # vLLM can also replicate them
+        yield kv_heads, "KV heads", rollout_tp
+    if actor.strategy != "megatron":
+        yield heads, "attention heads", _model_parallel_sizes(actor)
+        return
+    megatron, key = actor.megatron, f"{_ACTOR}.megatron"
+    for count, what in ((heads, "attention heads"), (kv_heads, "KV heads")):
+        yield count, what, {f"{key}.tensor_model_parallel_size": megatron.tensor_model_parallel_size}
+    if not any("pipeline" in name and value for name, value in megatron.override_transformer_config.items()):
+        stages = ("pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size")
+        yield layers, "layers", {f"{key}.{name}": megatron[name] for name in stages if megatron[name]}
