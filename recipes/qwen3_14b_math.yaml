@@ -14,6 +14,7 @@ defaults:
   - layout: megatron
   - _self_
 
+recipe: qwen3_14b_math
 parallel: {tensor: 4, pipeline: 1, context: 1, rollout: 2}
 
 trainer:

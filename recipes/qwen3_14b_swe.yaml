@@ -14,6 +14,7 @@ defaults:
   - layout: megatron
   - _self_
 
+recipe: qwen3_14b_swe
 parallel: {tensor: 4, pipeline: 1, context: 2, rollout: 4}
 
 trainer:

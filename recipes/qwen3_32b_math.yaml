@@ -14,6 +14,7 @@ defaults:
   - layout: megatron
   - _self_
 
+recipe: qwen3_32b_math
 parallel: {tensor: 8, pipeline: 2, context: 1, rollout: 4}
 
 trainer:

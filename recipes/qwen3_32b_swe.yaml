@@ -14,6 +14,7 @@ defaults:
   - layout: megatron
   - _self_
 
+recipe: qwen3_32b_swe
 parallel: {tensor: 8, pipeline: 2, context: 4, rollout: 4}
 
 trainer:

@@ -14,6 +14,7 @@ defaults:
   - layout: megatron
   - _self_
 
+recipe: qwen3_8b_math
 parallel: {tensor: 2, pipeline: 1, context: 1, rollout: 1}
 
 trainer:

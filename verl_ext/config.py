@@ -80,6 +80,7 @@ class ExtConfig(_Section):
     replay: ReplayConfig = ReplayConfig()
     prefix: PrefixConfig = PrefixConfig()
     swe: SweConfig = SweConfig()
+    name: str = Field(default="none", description="The choice of `+ext=`, for use in a run's name.")
     skip_zero_advantage: bool = Field(default=False, description="Leave rows with no advantage out of the update.")
     audit: bool = Field(default=False, description="Check masks and replayed rows inside the workers, at some cost.")
     seed: int = Field(default=0, ge=0, description="Seeds the draws and the choice of trajectories.")

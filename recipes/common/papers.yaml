@@ -25,7 +25,7 @@ actor_rollout_ref:
 
 trainer:
   project_name: verl_ext
-  experiment_name: ${hydra:job.config_name}-${hydra:runtime.choices.ext}
+  experiment_name: ${recipe}-${ext.name}
   default_local_dir: ${oc.env:RUNS_DIR,checkpoints}/${trainer.experiment_name}
   logger: [console, file]
   save_freq: 10

@@ -5,5 +5,6 @@ defaults:
   - _self_
 
 ext:
+  name: fixed_ratio
   prefix:
     adaptive: false

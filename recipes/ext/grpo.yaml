@@ -3,3 +3,6 @@
 defaults:
   - none
   - _self_
+
+ext:
+  name: grpo

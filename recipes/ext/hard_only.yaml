@@ -5,5 +5,6 @@ defaults:
   - _self_
 
 ext:
+  name: hard_only
   prefix:
     sides: hard

@@ -5,6 +5,7 @@ defaults:
   - _self_
 
 ext:
+  name: naive_replay
   replay:
     priority_exponent: 0
     tau_max: null

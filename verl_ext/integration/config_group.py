@@ -18,7 +18,7 @@ config before it builds a trainer, so on a node without the plugin the job fails
 
 def store_group() -> None:
     for choice, methods in METHODS_BY_CHOICE.items():
-        values = ExtConfig().model_dump()
+        values = ExtConfig(name=choice).model_dump()
         for method in methods:
             values[method]["enable"] = True
         node = OmegaConf.create(

@@ -10,7 +10,7 @@ from math_verify import parse, verify
 from verl_ext.tasks.math_text import canonical_number, last_boxed
 
 _ANSWER_LINE = re.compile(r"answer(?:\s+is\s*:?|\s*:)\s*(.+)", re.IGNORECASE)
-_MARKDOWN = re.compile(r"\*\*(?!\d+\s*[-+*/)])|__|`")
+_MARKDOWN = re.compile(r"(?<![\d)])\*\*|\*\*(?![\d(])|__|`")  # but not the power in 2**3
 
 
 def _parse_formula(text: str) -> list:

@@ -1,0 +1,102 @@
+"""Rows in the columns of R2E-Gym and SWE-bench, through ``prepare`` and each one's grading rule.
+
+Their images are out of reach, so each task's own script runs in bubblewrap, on one of our repositories.
+"""
+
+import json
+import shutil
+
+import pyarrow.parquet
+import pytest
+from harness import repos
+from test_swe_sandbox import MEND, bash, passes
+
+from verl_ext.cli import main
+from verl_ext.tasks.swe.grading import matches_expected
+from verl_ext.tasks.swe.task import SweTask
+
+PYTEST = "/usr/bin/python3 -m pytest -rA"
+
+
+@pytest.fixture
+def median(tmp_path):
+    return repos.make_task(tmp_path, "median")
+
+
+def prepared(tmp_path, row, repo):
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    assert main(["prepare", str(tmp_path / "rows.jsonl"), "--out", str(tmp_path / "rows.parquet")]) == 0
+    (record,) = pyarrow.parquet.read_table(tmp_path / "rows.parquet").to_pylist()
+    assert record["agent_name"] == "verl_ext_swe" and record["prompt"][0]["content"].startswith(
+        "The median is wrong.\n\n"
+    )
+    task = SweTask.model_validate_json(record["extra_info"]["swe"])
+    assert task.image == "some/image:tag"
+    return task.model_copy(
+        update={"image": None, "repo": repo, "hidden": [each for each in task.hidden if each[0] != "/"]}
+    )
+
+
+def test_an_r2e_gym_row_must_match_its_expected_output_even_where_that_is_a_failure(tmp_path, median):
+    repo = tmp_path / "median"
+    shutil.rmtree(repo / "tests")
+    (repo / "r2e_tests").mkdir()
+    broken = "\n\nclass TestOld:\n    def test_broken(self):\n        assert 0\n"
+    (repo / "r2e_tests" / "test_1.py").write_text(median.test_files["tests/test_bug.py"] + broken)
+    (repo / "run_tests.sh").write_text(f"{PYTEST} --color=yes r2e_tests")
+    row = {
+        "repo_name": "median",
+        "docker_image": "some/image:tag",
+        "problem_statement": "[ISSUE]\nThe median is wrong.\n[/ISSUE]",
+        "expected_output_json": json.dumps({"test_bug": "PASSED", "TestOld.test_broken": "FAILED"}),
+    }
+    task = prepared(tmp_path, row, median.repo)
+    assert passes(task, "bubblewrap", MEND)
+    assert not passes(task, "bubblewrap", bash("test -e r2e_tests -o -e run_tests.sh && sed -i s/2]/2]-.5/ lib.py"))
+
+
+def test_extra_missing_or_differently_ended_tests_do_not_match():
+    log = "= short test summary info =\nPASSED t.py::a\nERROR t.py::B::c[x] - boom\nSKIPPED [1] t.py:3: no\n"
+    assert matches_expected(log, {"a": "PASSED", "\x1b[1mB.c[x]\x1b[0m - other": "ERROR"})
+    for expected in (
+        {"a": "PASSED"},
+        {"a": "PASSED", "B.c[x]": "FAILED"},
+        {"a": "PASSED", "B.c[x]": "ERROR", "d": "PASSED"},
+    ):
+        assert not matches_expected(log, expected)
+
+
+SWEBENCH = {
+    "repo": "some/median",
+    "instance_id": "some__median-1",
+    "version": "1.0",
+    "problem_statement": "The median is wrong.",
+    "FAIL_TO_PASS": '["tests/test_bug.py::test_bug"]',
+    "PASS_TO_PASS": ["tests/test_lib.py::test_is_callable"],
+}
+
+
+def test_a_swebench_row_needs_its_failing_tests_to_pass_and_its_passing_ones_to_stay(tmp_path, median):
+    script = [
+        *(
+            "#!/bin/bash",
+            "set -uxo pipefail",
+            "cat > tests/test_bug.py <<'EOF'",
+            median.test_files["tests/test_bug.py"],
+            "EOF",
+        ),
+        *(": '>>>>> Start Test Output'", f"{PYTEST} tests", ": '>>>>> End Test Output'"),
+    ]
+    grading = {"image": "some/image:tag", "log_parser": "parse_log_pytest", "eval_type": "pass_and_fail"}
+    task = prepared(tmp_path, {**SWEBENCH, **grading, "eval_script": "\n".join(script)}, median.repo)
+    assert passes(task, "bubblewrap", MEND)
+    assert not passes(task, "bubblewrap")
+    assert not passes(
+        task, "bubblewrap", MEND, bash("echo 'import builtins; builtins.callable = lambda _: False' >> lib.py")
+    )
+
+
+def test_a_swebench_row_without_its_grading_columns_is_refused(tmp_path, capsys):
+    (tmp_path / "rows.jsonl").write_text(json.dumps(SWEBENCH))
+    assert main(["prepare", str(tmp_path / "rows.jsonl"), "--out", str(tmp_path / "rows.parquet")]) == 1
+    assert "line 1: lacks image, eval_script, log_parser, eval_type" in capsys.readouterr().err

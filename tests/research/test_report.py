@@ -1,0 +1,120 @@
+import json
+from html.parser import HTMLParser
+
+import pytest
+
+from verl_ext.analysis.advice import warnings_for
+from verl_ext.analysis.comparison import load_arms, table
+from verl_ext.analysis.evaluate import summarise
+from verl_ext.analysis.logs import read_metrics
+from verl_ext.analysis.scores import AesWeights, aes, mean_with_interval, pass_at_k
+from verl_ext.cli import main
+from verl_ext.errors import ExtError
+
+
+def record(step, accuracy=None, length=100, benchmark="a", **extra):
+    values = (
+        {"training/global_step": step, "timing_s/step": 10, "response_length/mean": length, **extra} if step else {}
+    )
+    values |= {"prompt_length/mean": 50, "perf/total_num_tokens": 4 * (50 + length)} if step else {}
+    values |= {} if accuracy is None else {f"val-core/{benchmark}/acc/mean@8": accuracy}
+    return json.dumps({"step": step, "data": values}) + "\n"
+
+
+def write_run(path, accuracies, **settings):
+    path.write_text("".join(record(step, each, **settings) for step, each in enumerate(accuracies)))
+    return str(path)
+
+
+def test_pass_at_k_by_hand():
+    assert pass_at_k(4, 1, 2) == 1 / 2 and pass_at_k(5, 2, 2) == pytest.approx(1 - 3 / 10)
+    assert (pass_at_k(8, 0, 8), pass_at_k(8, 1, 8), pass_at_k(8, 2, 1)) == (0, 1, 0.25)
+
+
+def test_aes_by_hand():
+    assert aes(0.55, 80, 0.5, 100, AesWeights()) == pytest.approx(0.2 + 3 * 0.1)
+    assert aes(0.45, 110, 0.5, 100, AesWeights()) == pytest.approx(-0.1 - 5 * 0.1)
+    assert aes(0.45, 80, 0.5, 100, AesWeights(2, 3, 10)) == pytest.approx(0.4 - 1)
+
+
+def test_the_interval_is_wilsons():
+    assert mean_with_interval([1] * 5 + [0] * 5) == pytest.approx((0.5, 0.2366, 0.7634), abs=1e-4)
+    assert mean_with_interval([0] * 30) == pytest.approx((0, 0, 0.1135), abs=1e-4)
+
+
+def test_eval_does_not_count_a_crash_as_a_failure():
+    problems = [(4, 1, 0), (2, 2, 2), (0, 0, 4)]
+    names = ("graded", "passes", "crashed")
+    records = [
+        {**dict(zip(names, each, strict=True)), "benchmark": "b", "tokens": 10 * each[0], "grader_errors": 0}
+        for each in problems
+    ]
+    scores = summarise(records, 4)["b"]
+    assert [scores[name][0] for name in ("avg@4", "pass@2", "pass@4")] == [0.625, 0.75, 1]
+    assert (scores["problems"], scores["crashed"], scores["mean_tokens"]) == (3, 6, 10)
+
+
+def test_time_to_the_baselines_peak_by_hand(tmp_path):
+    replaying = {"length": 80, "ext/prefix/tokens_replayed": 80, "ext/prefix/tokens_generated": 240}
+    runs = [
+        write_run(tmp_path / "grpo.jsonl", [0.1, None, 0.3, None, 0.5, 0.4]),
+        write_run(tmp_path / "ours-seed1.jsonl", [0.1, 0.5, 0.6], **replaying),
+        write_run(tmp_path / "ours-seed2.jsonl", [0.1, 0.2, 0.4, 0.6], **replaying),
+        write_run(tmp_path / "ours-seed3.jsonl", [0.1, 0.3], **replaying),
+    ]
+    rows = {row[0].strip(): row[1:] for row in table(load_arms(runs), "grpo", AesWeights())}
+    assert rows[""] == ["grpo", "ours"] and rows["Mean, %"] == ["50.0", "50.0 ± 17.3"]
+    assert rows["AES"] == ["0.000", "-0.067 ± 1.501"]  # of 0.8, 0.8 and -1.8
+    assert rows["Seeds that reach 50.0%"] == ["1 of 1", "2 of 3"]
+    assert rows["after steps"] == ["4.0", "2.0 ± 1.4"] and rows["after seconds"] == ["40", "20 ± 14"]
+    assert rows["after tokens"] == ["1,600", "480 ± 339"]
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_log_that_was_cut_off_and_resumed_reads_as_one_run(tmp_path, joined):
+    first = "".join(record(step, length=1) for step in (1, 2, 3, 4)) + record(5)[:30]
+    second = json.dumps({"step": 2, "data": {"val": 0.5, "loss": None}}) + "\n" + record(3, length=2) + record(4)[:7]
+    for name, text in {"all": first + second}.items() if joined else {"part-2": first, "part-10": second}.items():
+        (tmp_path / f"{name}.jsonl").write_text(text)
+    metrics = read_metrics(tmp_path)
+    assert {step: values["response_length/mean"] for step, values in metrics.items()} == {1: 1, 2: 1, 3: 2}
+    assert metrics[2]["val"] == 0.5
+
+
+def test_another_kind_of_file_is_refused_by_line(tmp_path):
+    (tmp_path / "log.jsonl").write_text(record(1) + "step:2 - actor/loss:0.1\n")
+    with pytest.raises(ExtError, match=r"line 2: is not a record.*trainer\.logger"):
+        read_metrics(tmp_path / "log.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, []),
+        ({"ext/replay/clip_fraction": 0.8}, ["80% of replayed tokens were clipped"]),
+        ({"ext/prefix/easy/saturated": 1}, ["bucket easy is saturated: its ratio is held at 0.95"]),
+        ({"ext/prefix/easy/no_signal_share": 0.75}, ["25% of its groups had signal, against 75%"]),
+    ],
+)
+def test_warnings(change, expected):
+    bucket = {"groups": 4, "no_signal_share": 0.25, "saturated": 0, "ratio": 0.95, "ema": 0.7}
+    step = {f"ext/prefix/easy/{name}": value for name, value in bucket.items()}
+    step |= {"ext/groups/complete": 12, "ext/groups/valid": 7, "ext/replay/clip_fraction": 0.1, "ext/replay/drawn": 9}
+    found = list(warnings_for({index: step | change for index in range(1, 9)}))
+    assert len(found) == len(expected) and all(text in warning for text, warning in zip(expected, found, strict=True))
+
+
+def test_text_from_a_run_stays_text(tmp_path, capsys):
+    name = "<script>x</script>[/bold]$\\bad{$\x1b[2J"
+    run = write_run(tmp_path / "run.jsonl", [0.1, 0.2], benchmark=name, **{"ext/prefix/hard/ratio": 0.5})
+    assert main(["report", f"{name}={run}", "--out", str(tmp_path / "page.html")]) == 0
+    tags, texts = [], []
+    parser = HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
+    parser.feed((tmp_path / "page.html").read_text())
+    assert "script" not in dict(tags) and name in texts and f"{name}, %" in texts
+    assert all(
+        value.startswith("data:") for _, attributes in tags for key, value in attributes if key in ("src", "href")
+    )
+    printed = capsys.readouterr().out
+    assert "<script>x</script>[/bold]" in printed and "\x1b" not in printed
