@@ -13,6 +13,7 @@ from verl_ext.errors import ExtError
 from verl_ext.launcher import quote, start, stopped_early, values_by_key, with_defaults
 
 RECORDS_VARIABLE = "VERL_EXT_EVAL_RECORDS"
+_RECORDS = "problems.jsonl"
 _MODEL_PATH = "actor_rollout_ref.model.path"
 
 
@@ -20,7 +21,7 @@ def run_eval(model: str, suite: Sequence[Path], samples: int, out: Path, cpu: bo
     if missing := [str(path) for path in suite if not path.is_file() or path.suffix != ".parquet"]:
         raise ExtError(f"Not a parquet file: {', '.join(missing)}. Make one with verl-ext prepare.")
     out = out.absolute()
-    records, log_path = out / "problems.jsonl", out / "verl.log"
+    records, log_path = out / _RECORDS, out / "verl.log"
     if (out / "scores.json").exists():
         raise ExtError(f"{out} holds an earlier evaluation. Name another folder with --out.")
     overrides = [*overrides, *["+ext=none"] * ("ext" not in values_by_key(overrides))]
@@ -31,8 +32,7 @@ def run_eval(model: str, suite: Sequence[Path], samples: int, out: Path, cpu: bo
     except OSError as error:
         raise ExtError(f"Can't write to {out}: {error.strerror}.") from None
     print(f"Validating through verl. Its log is {log_path}", flush=True)
-    variables = {RECORDS_VARIABLE: str(records)}
-    with open(log_path, "wb") as log, start(arguments, cpu, variables, log) as process:
+    with open(log_path, "wb") as log, start(arguments, cpu, log=log) as process:
         status = process.wait()
     if status or not records.exists():
         raise stopped_early(status, log_path)
@@ -51,7 +51,7 @@ def _settings(suite: Sequence[Path], samples: int, out: Path, cpu: bool) -> dict
         "trainer.logger": "[console]",
         "trainer.validation_data_dir": quote(out / "generations"),
         "hydra.run.dir": quote(out / "hydra"),
-        "ray_kwargs.ray_init.runtime_env.env_vars." + RECORDS_VARIABLE: f"${{oc.env:{RECORDS_VARIABLE}}}",
+        "ray_kwargs.ray_init.runtime_env.env_vars." + RECORDS_VARIABLE: quote(out / _RECORDS),
         "algorithm.adv_estimator": "grpo",
         "data.train_files": files,  # verl loads a training set even when it only validates
         "data.train_batch_size": 1,
