@@ -63,7 +63,9 @@ def slurm(request):
             stack.callback(process.terminate)
             return process
 
-        holder = daemon("unshare", "--net", "sh", "-c", f"ip link set lo up && touch {folder}/up && exec sleep 3600")
+        # Slurm's getaddrinfo finds no IPv4 on a host whose only address is 127.0.0.1.
+        network = "ip link set lo up && ip address add 127.0.0.2/8 dev lo"
+        holder = daemon("unshare", "--net", "sh", "-c", f"{network} && touch {folder}/up && exec sleep 3600")
         wait_for((folder / "up").exists, 10, lambda: "no network namespace")
         inside = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
 
@@ -76,6 +78,7 @@ def slurm(request):
         wait_for((folder / "munge.socket").exists, 10, lambda: "munged did not start")
         daemon(*inside, "slurmctld", "-D")
         for node in ("n1", "n2"):
+            (folder / f"spool-{node}").mkdir()
             daemon(*inside, "slurmd", "-D", "-N", node)
         logs = lambda: "".join(path.read_text() for path in folder.glob("*.log"))  # noqa: E731
         wait_for(lambda: run("sinfo", "-h", "-o", "%D %T") == "2 idle", 60, logs)
