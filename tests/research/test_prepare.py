@@ -45,7 +45,7 @@ def as_jsonl(rows):
 
 
 RECORDS = [{"problem": problem, "answer": answer} for problem, answer in ROWS]
-DAPO_PROMPT = f'Solve the following math problem step by step. Go.\n\n{PROBLEM}\n\nRemember to put your answer.'
+DAPO_PROMPT = f"Solve the following math problem step by step. Go.\n\n{PROBLEM}\n\nRemember to put your answer."
 
 # One row in the columns that each dataset publishes. The text is ours.
 SCHEMAS = {
