@@ -1,6 +1,7 @@
 """The ``verl-ext`` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import io
 import math
 import os
 import sys
@@ -132,6 +133,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' names need not fit a batch job's locale
     parser = _parser()
     options, rest = parser.parse_known_args(argv)
     options.overrides = rest

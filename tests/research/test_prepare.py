@@ -120,6 +120,7 @@ def test_a_file_as_people_save_it_gives_the_same_rows(prepare, name, content):
         ("a.csv", as_csv() * 2, "line 6: repeats the header"),
         ("a.csv", as_csv().encode("cp1252"), "line 4: is not UTF-8"),
         ("a.csv", as_csv(header=("text", "answer")), "--problem-column"),
+        ("a.csv", "problem;answer\nHalf of 5?;2,5\n", "line 2: has '2,5' in answer; write a decimal with a point"),
         ("a.csv", "", "has no rows"),
         ("a.jsonl", as_jsonl(RECORDS * 1000) + '{"problem": "cut', "line 3001: is not JSON"),
         ("a.jsonl", '{"problem": "p", "solution": "It is 4 or so."}', "line 1: has a worked solution"),

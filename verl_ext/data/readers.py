@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from verl_ext.errors import ExtError
 
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 20
+_DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,\d+")
 
 
 @dataclass(frozen=True)
@@ -137,18 +139,23 @@ def _csv(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
             line += 1
             for cells in records:
                 if any(cell.strip() for cell in cells):
-                    yield _csv_row(f"line {line}", names, cells, delimiter)
+                    yield _csv_row(f"line {line}", names, cells, delimiter, known_columns)
                 line = skipped + records.line_num + 1
         except csv.Error as error:
             raise ExtError(f"{path}, line {line}: is not CSV ({error}). Check its quotes.") from None
 
 
-def _csv_row(where: str, names: list[str], cells: list[str], delimiter: str) -> Row:
+def _csv_row(where: str, names: list[str], cells: list[str], delimiter: str, known_columns: Collection[str]) -> Row:
     if [column_key(cell) for cell in cells] == names:
         return Row(where, {}, "repeats the header")
     if any(cell.strip() for cell in cells[len(names) :]):
         return Row(where, {}, f"has {len(cells)} cells under {len(names)} columns; quote text that holds {delimiter!r}")
-    return Row(where, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+    values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    # Spreadsheets that save with semicolons write 2.5 as 2,5, which would be graded as a list of two numbers.
+    for name, cell in values.items():
+        if delimiter == ";" and name in known_columns and _DECIMAL_COMMA.fullmatch(cell.strip()):
+            return Row(where, {}, f"has {cell!r} in {name}; write a decimal with a point, and a list as '1, 2'")
+    return Row(where, values)
 
 
 def _find_header(lines: list[str], known_columns: Collection[str]) -> tuple[int, str]:
