@@ -70,11 +70,14 @@ class PackedAttention(torch.nn.Module):
 
 
 def replace_kernels():
+    from mbridge.core.util import ModelType
     from mbridge.models.qwen3 import Qwen3Bridge
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer import transformer_block
 
+    if not hasattr(ModelType, "encoder_and_decoder"):
+        ModelType.encoder_and_decoder = None  # mbridge, which loads the weights, asks for it; 0.18 has dropped it
     random.CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
     transformer_block.LayerNormImpl = RMSNorm
 
