@@ -86,17 +86,18 @@ start_on() {
     srun --overlap --nodes=1 --ntasks=1 --cpu-bind=none "--nodelist=$host" "${container[@]}" "$@" &
 }
 
-# Sleeps a moment, unless a Ray node has died.
+# Sleeps a moment, and then ends the job if a Ray node has died. In that order, because a step that has only just been
+# forked can lose clean_up's TERM.
 watch_ray() {
     local index
+    sleep 1 &
+    wait $!
     for index in "${!ray_steps[@]}"; do
         if ! kill -0 "${ray_steps[index]}" 2>/dev/null; then
             [[ -z $signalled ]] || requeue
             fail "Ray ended on ${hosts[index]}."
         fi
     done
-    sleep 1 &
-    wait $!
 }
 
 # Runs a command on the head node, and returns its status.

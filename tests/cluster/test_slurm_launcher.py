@@ -51,6 +51,13 @@ else:
 """
 
 
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 @pytest.fixture
 def launch(tmp_path):
     (tmp_path / "bin").mkdir()
@@ -73,8 +80,10 @@ def launch(tmp_path):
         left = [
             each for each in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(each.info["cmdline"] or ())
         ]
-        time.sleep(0.2)
-        assert not [each for each in left if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+        deadline = time.monotonic() + 10
+        while left := [each for each in left if is_alive(each)]:
+            assert time.monotonic() < deadline, left
+            time.sleep(0.05)
         assert "hunter2" not in output and not list(tmp_path.glob(".verl-ext-stop*"))
         calls = (tmp_path / "calls").read_text().splitlines() if (tmp_path / "calls").exists() else []
         return status, output, list(map(json.loads, calls))
