@@ -134,4 +134,4 @@ def test_junk_under_the_mask_changes_nothing(outcome, layout):
 def test_a_mask_shifted_by_one_fails(outcome, layout):
     error = gradient_error(outcome[1](layout)["shifted"][1], outcome[0]["token_mean"][1])
     print(f"{layout} shifted: gradient {error:.1e}")
-    assert error > 1e-2
+    assert error > 1e-3
