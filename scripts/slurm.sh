@@ -45,6 +45,12 @@ fi
 port=${VERL_EXT_PORT:-6379}
 
 export RAY_ADDRESS=$address:$port RAY_USAGE_STATS_ENABLED=0 VERL_USE_UV=0 PYTHONUNBUFFERED=1
+# Ray's ports run code for whoever reaches them, and recent versions refuse to start a head without a token.
+export RAY_AUTH_MODE=${RAY_AUTH_MODE:-token}
+if [[ -z ${RAY_AUTH_TOKEN:-}${RAY_AUTH_TOKEN_PATH:-} ]]; then
+    RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+    export RAY_AUTH_TOKEN
+fi
 export VERL_EXT_WAIT_SECONDS=${VERL_EXT_WAIT_SECONDS:-900}
 export VERL_EXT_STOP_FILE=$PWD/.verl-ext-stop-$SLURM_JOB_ID
 # verl's file logger empties its file at every start, so each restart gets its own.

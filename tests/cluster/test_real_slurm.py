@@ -101,7 +101,10 @@ def test_a_signalled_job_saves_requeues_and_resumes(slurm, tiny_model, tmp_path)
     overrides = [each for each in overrides if "ray_init" not in each]  # the launcher's cluster, not one of its own
     variables = {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "VERL_EXT_RAY_OPTIONS": "--num-gpus=1 --num-cpus=12 --min-worker-port=0 --max-worker-port=0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",  # or Ray takes no second node; the namespace has only loopback
+        "VERL_EXT_HEAD_ADDRESS": "127.0.0.2",
+        "VERL_EXT_RAY_OPTIONS": "--node-ip-address=127.0.0.2 --num-gpus=1 --num-cpus=12 "
+        "--min-worker-port=0 --max-worker-port=0",
         "OMP_NUM_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
     }
