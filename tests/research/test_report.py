@@ -118,3 +118,15 @@ def test_text_from_a_run_stays_text(tmp_path, capsys):
     )
     printed = capsys.readouterr().out
     assert "<script>x</script>[/bold]" in printed and "\x1b" not in printed
+
+
+@pytest.mark.parametrize(
+    ("hard_valid", "expected"),
+    [(8, [("easy", "sides=hard")]), (2, [("hard", "enable=false"), ("easy", "enable=false")])],
+)
+def test_low_yield_is_told_from_noise_and_the_remedies_agree(hard_valid, expected):
+    values = {"ext/groups/complete": 120, "ext/groups/valid": 86 + hard_valid + 3}  # 86 of 100 fresh groups
+    for bucket, valid in (("hard", hard_valid), ("easy", 3)):
+        values |= {f"ext/prefix/{bucket}/groups": 10, f"ext/prefix/{bucket}/no_signal_share": 1 - valid / 10}
+    found = [(text.split()[1], text.rpartition("ext.prefix.")[2].rstrip(".")) for text in warnings_for({1: values})]
+    assert found == expected

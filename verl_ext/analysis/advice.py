@@ -1,5 +1,6 @@
 """Warnings, in plain words, about a run whose methods are not doing their job."""
 
+import math
 from collections.abc import Iterator
 
 from verl_ext.analysis.logs import Metrics, series, weighted_mean
@@ -16,7 +17,6 @@ def warnings_for(run: Metrics) -> Iterator[str]:
             f"{clipped:.0%} of replayed tokens were clipped in the last quarter of the run, so most of them cost "
             "compute and gave no gradient. Lower ext.replay.tau_max, or widen the clip range."
         )
-    fresh_yield = _unprefixed_yield(run)
     for bucket in Bucket:
         key = f"ext/prefix/{bucket.value}"
         saturated = list(series(recent, f"{key}/saturated").values())
@@ -26,14 +26,29 @@ def warnings_for(run: Metrics) -> Iterator[str]:
                 f"The controller of bucket {bucket.value} is saturated: its ratio is held at {ratio:.2f}, and the pass "
                 f"rate is still {ema:.0%}. Widen ext.prefix.min_ratio and max_ratio, or switch that side off."
             )
+    yield from _low_yield_warnings(run)
+
+
+def _low_yield_warnings(run: Metrics) -> Iterator[str]:
+    """For each bucket whose share of groups with signal is over two standard errors below that of fresh prompts."""
+    if (fresh := _unprefixed_yield(run)) is None:
+        return
+    low = {}
+    for bucket in Bucket:
+        key = f"ext/prefix/{bucket.value}"
+        groups = sum(series(run, f"{key}/groups").values())
         empty = weighted_mean(run, f"{key}/no_signal_share", f"{key}/groups")
-        is_measured = sum(series(run, f"{key}/groups").values()) >= _FEW_GROUPS
-        if is_measured and empty is not None and fresh_yield is not None and 1 - empty < fresh_yield:
-            other = "easy" if bucket.is_hard else "hard"
-            yield (
-                f"Bucket {bucket.value} yields less than fresh prompts: {1 - empty:.0%} of its groups had signal, "
-                f"against {fresh_yield:.0%}. Consider ext.prefix.sides={other}."
-            )
+        if groups >= _FEW_GROUPS and empty is not None:
+            error = math.sqrt(max(fresh * (1 - fresh), 0) / groups)
+            if 1 - empty < fresh - 2 * error:
+                low[bucket] = 1 - empty
+    good_sides = {"hard", "easy"} - {"hard" if bucket.is_hard else "easy" for bucket in low}
+    remedy = f"ext.prefix.sides={good_sides.pop()}" if good_sides else "ext.prefix.enable=false"
+    for bucket, share in low.items():
+        yield (
+            f"Bucket {bucket.value} yields less than fresh prompts: {share:.0%} of its groups had signal, "
+            f"against {fresh:.0%}. Consider {remedy}."
+        )
 
 
 def _unprefixed_yield(run: Metrics) -> float | None:

@@ -22,7 +22,8 @@ th:first-child { text-align: left; font-weight: 400; padding-left: 0; }
 .note { color: #566170; max-width: 50rem; }
 .warning { background: #fff6e0; border-left: 4px solid #d99100; padding: .4rem .8rem; margin: .4rem 0; }
 .figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(17rem, 1fr)); gap: 1rem; }
-figure { margin: 0; } figcaption { font-weight: 600; font-size: .85rem; } img { width: 100%; }
+figure { margin: 0; display: grid; align-content: space-between; }
+figcaption { font-weight: 600; font-size: .85rem; } img { width: 100%; }
 """
 
 
