@@ -17,7 +17,7 @@ from verl_ext.errors import ExtError
 from verl_ext.integration import preflight
 from verl_ext.integration.config_group import is_requested
 from verl_ext.integration.nodes import check_nodes
-from verl_ext.integration.parallelism import data_parallel_size, divisibility_problems, row_multiple
+from verl_ext.integration.parallelism import data_parallel_size, divisibility_problems, row_multiple, trainer_gpus
 from verl_ext.launcher import with_defaults
 from verl_ext.prefix.scheduler import jobs_per_step
 from verl_ext.replay.layout import Grid
@@ -53,7 +53,7 @@ def describe(config: DictConfig) -> Iterator[str]:
     except (AssertionError, ValueError, hydra.errors.InstantiationException) as error:
         raise ExtError(f"verl refuses this config: {error}") from None
     actor, rollout, reward = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout, config.reward
-    gpus = config.trainer.nnodes * config.trainer.n_gpus_per_node
+    gpus = trainer_gpus(config)
     lines = {
         "Methods": _methods(config, ext),
         "Engine": f"{actor.strategy} on {gpus} GPUs, {data_parallel_size(config)} data-parallel ranks; {rollout.name}",

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_ext.config import PrefixConfig
+from verl_ext.integration import storage
 from verl_ext.prefix.signal import has_passed
 
 
@@ -16,7 +17,7 @@ def record_validation(trainer: Any, path: Path, config: PrefixConfig) -> None:
     def sample_and_count(**kwargs: Any) -> Any:
         batch, metrics = sample(**kwargs)
         for key, tag in zip(batch.keys, batch.tags, strict=True):
-            tokens[key.partition("_")[0]] += tag["response_len"]
+            tokens[storage.split_key(key)[0]] += tag["response_len"]
         return batch, metrics
 
     def write_and_summarise(sources: list, uids: list, fields: dict, turns: list, expected_acc_counts: dict) -> Any:

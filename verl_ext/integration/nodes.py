@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from verl_ext.errors import ExtError
+from verl_ext.integration.parallelism import trainer_gpus
 
 WAIT_VARIABLE = "VERL_EXT_WAIT_SECONDS"
 _PACKAGES = ("verl-ext", "verl", "TransferQueue")
@@ -24,7 +25,7 @@ def check_nodes(config: DictConfig) -> str:
         return {name: next((each.version for each in distributions(name=name)), "none") for name in names}
 
     rollout = config.actor_rollout_ref.rollout
-    gpus = config.trainer.nnodes * config.trainer.n_gpus_per_node + rollout.nnodes * rollout.n_gpus_per_node
+    gpus = trainer_gpus(config) + rollout.nnodes * rollout.n_gpus_per_node
     try:
         ray.init(address=os.environ["RAY_ADDRESS"], logging_level="ERROR", log_to_driver=False)
     except ConnectionError as error:

@@ -23,9 +23,12 @@ def _model_parallel_sizes(actor: DictConfig) -> dict[str, int]:
     return {f"{_ACTOR}.megatron.{name}": actor.megatron[name] for name in names}
 
 
+def trainer_gpus(config: DictConfig) -> int:
+    return config.trainer.nnodes * config.trainer.n_gpus_per_node
+
+
 def data_parallel_size(config: DictConfig) -> int:
-    gpus = config.trainer.nnodes * config.trainer.n_gpus_per_node
-    return gpus // math.prod(_model_parallel_sizes(config.actor_rollout_ref.actor).values())
+    return trainer_gpus(config) // math.prod(_model_parallel_sizes(config.actor_rollout_ref.actor).values())
 
 
 def divisibility_problems(config: DictConfig, shape: Mapping[str, int] | None) -> Iterator[str]:
@@ -37,7 +40,7 @@ def divisibility_problems(config: DictConfig, shape: Mapping[str, int] | None) -
 
 def _divisions(config: DictConfig, shape: Mapping[str, int] | None) -> Iterator[tuple[int, str, dict[str, int]]]:
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
-    gpus = config.trainer.nnodes * config.trainer.n_gpus_per_node
+    gpus = trainer_gpus(config)
     replica = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
     yield gpus, "GPUs", _model_parallel_sizes(actor)
     yield gpus, "GPUs", {f"{_ROLLOUT}.{name}": rollout[name] for name in replica}
