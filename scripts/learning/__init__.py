@@ -1,0 +1,1 @@
+"""The learning benchmark. docs/benchmarks.md has its method and its results."""

@@ -1,0 +1,66 @@
+"""Runs a batch of episodes in this process, in lock step."""
+
+from collections.abc import Sequence
+
+import torch
+
+from learning.policy import Policy, padded
+from learning.tasks import EOS, PAD, Task
+from verl_ext.prefix.cuts import Prefix, Trajectory
+
+
+class Row:
+    """One episode. The prefix's turns go through the environment like any others, and get no loss."""
+
+    def __init__(self, task: Task, problem: list[int], prefix: Prefix) -> None:
+        self.episode = task.episode(problem)
+        self.tokens = list(self.episode.prompt)
+        self.mask = [0] * len(self.tokens)
+        self.log_probs = [0.0] * len(self.tokens)
+        self.turns: list[list[int]] = [[]]
+        self.over = False
+        self._turn_tokens = task.turn_tokens
+        for token in (*(token for turn in prefix.turns for token in turn), *prefix.opening):
+            self.add(token, live=0, log_prob=0.0)
+        self.shared = len(self.tokens)
+        """How many tokens its siblings have too."""
+
+    def add(self, token: int, live: int, log_prob: float) -> None:
+        turn = self.turns[-1]
+        turn.append(token)
+        self.tokens.append(token)
+        self.mask.append(live)
+        self.log_probs.append(log_prob)
+        if token == EOS or len(turn) == self._turn_tokens:
+            observation = self.episode.step(turn)
+            if observation is None:
+                self.over = True
+            else:
+                self.turns.append([])
+                self.tokens += observation
+                self.mask += [0] * len(observation)
+                self.log_probs += [0.0] * len(observation)
+
+    @property
+    def trajectory(self) -> Trajectory | None:
+        return Trajectory(self.turns) if sum(map(len, self.turns)) > 1 else None
+
+
+@torch.inference_mode()
+def run(policy: Policy, rows: Sequence[Row], generator: torch.Generator) -> None:
+    """Sample until every row is over."""
+    while rows := [row for row in rows if not row.over]:
+        tokens = padded([row.tokens for row in rows], PAD)
+        last = torch.tensor([len(row.tokens) - 1 for row in rows])
+        log_probs = policy.logits(tokens, torch.arange(tokens.shape[1]) == last[:, None]).log_softmax(-1)
+        chosen = torch.multinomial(log_probs.exp(), 1, generator=generator)
+        for row, token, log_prob in zip(
+            rows, chosen[:, 0].tolist(), log_probs.gather(1, chosen)[:, 0].tolist(), strict=True
+        ):
+            row.add(token, live=1, log_prob=log_prob)
+
+
+def pass_rate(policy: Policy, task: Task, problems: Sequence[list[int]], seed: int) -> float:
+    rows = [Row(task, problem, Prefix()) for problem in problems]
+    run(policy, rows, torch.Generator().manual_seed(seed))
+    return sum(row.episode.passed for row in rows) / len(rows)
