@@ -8,7 +8,7 @@
 #   generation             2 B x 14.8e9 / 2 in weights            14.8, and 41 for KV cache
 defaults:
   - ppo_trainer
-  - ext: both
+  - ext: thin
   - common: papers
   - task: math
   - layout: megatron

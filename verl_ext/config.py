@@ -19,6 +19,7 @@ class ReplayConfig(_Section):
     ratio: float = Field(default=0.5, gt=0, description="Rollouts drawn per fresh rollout with non-zero advantage.")
     tau_max: int | None = Field(default=10, ge=1, description="Oldest drawable age in steps; null for no limit.")
     priority_exponent: float = Field(default=0.5, ge=0, description="Power of the priority; 0 draws uniformly.")
+    decay: float = Field(default=1.0, gt=0, le=1, description="Factor on the priority per step of age and per draw.")
     warmup_steps: int = Field(default=20, ge=0, description="Steps in which the pool fills and nothing is drawn.")
     capacity: int = Field(default=30_000, ge=1, description="Most rows in the pool; the oldest leave first.")
     max_bytes: int | None = Field(
@@ -31,6 +32,7 @@ class PrefixConfig(_Section):
     sides: Literal["both", "hard", "easy"] = Field(default="both", description="Which skewed groups come back.")
     hard_below: float = Field(default=0.3, gt=0, le=0.5, description="A group with a lower pass rate is hard.")
     easy_above: float = Field(default=0.7, ge=0.5, lt=1, description="A group with a higher pass rate is easy.")
+    gate: bool = Field(default=False, description="Pause a bucket while it yields less signal than dataset prompts.")
     adaptive: bool = Field(default=True, description="Steer each bucket's ratio; false keeps `initial_ratio`.")
     target: float = Field(default=0.5, gt=0, lt=1, description="The pass rate that prefixed groups are steered to.")
     dead_zone: float = Field(default=0.03, ge=0, lt=0.5, description="No move while the EMA is this near the target.")
@@ -82,8 +84,24 @@ class ExtConfig(_Section):
     swe: SweConfig = SweConfig()
     name: str = Field(default="none", description="The choice of `+ext=`, for use in a run's name.")
     skip_zero_advantage: bool = Field(default=False, description="Leave rows with no advantage out of the update.")
+    majority_ratio: float | None = Field(
+        default=None,
+        gt=0,
+        description="Rollouts trained from a group's majority, per one of its minority; null for all.",
+    )
+    skip_unused_passes: bool = Field(
+        default=False, description="Compute no old or reference log-probs for rows that are left out of the update."
+    )
     audit: bool = Field(default=False, description="Check masks and replayed rows inside the workers, at some cost.")
-    seed: int = Field(default=0, ge=0, description="Seeds the draws and the choice of trajectories.")
+    seed: int = Field(default=0, ge=0, description="Seeds the draws, the thinning and the choice of trajectories.")
+
+    @property
+    def leaves_rows_out(self) -> bool:
+        return self.skip_zero_advantage or self.majority_ratio is not None
+
+    @property
+    def changes_updates(self) -> bool:
+        return self.replay.enable or self.prefix.enable or self.leaves_rows_out
 
 
 def defaults_by_key() -> dict[str, Any]:

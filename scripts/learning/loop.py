@@ -14,15 +14,14 @@ from verl.workers.config import ActorConfig
 from learning import protocol, rollouts
 from learning.arms import Arm
 from learning.policy import Policy, padded
-from learning.rollouts import Row
+from learning.protocol import Record
+from learning.rollouts import Row, score
 from learning.tasks import Task
 from verl_ext.prefix.cuts import Prefix
 from verl_ext.prefix.scheduler import Group, PrefixScheduler
 from verl_ext.replay.layout import Grid, arrange
 from verl_ext.replay.pool import Rollout, RolloutPool
-
-Record = dict[str, float]
-"""One step's counts and metrics. Every few steps it has the held-out ``score``."""
+from verl_ext.replay.thinning import thin
 
 
 class Loop:
@@ -37,12 +36,13 @@ class Loop:
         self._scheduler = PrefixScheduler(self.ext.prefix, protocol.PROMPTS, seed)
         self._problems, self._order = protocol.training_problems(task), protocol.shuffled_epochs(seed)
         self._generator = torch.Generator().manual_seed(seed)
-        self._rows: dict[str, tuple[Row, float]] = {}  # with their advantages
+        self._rng = np.random.default_rng([seed, 2])
+        self._rows: dict[str, tuple[Row, float]] = {}  # with their weighted advantages
         self._keys = map(str, itertools.count())
         self._counts: Counter[str] = Counter()
 
     def step(self, step: int) -> Record:
-        start, self._counts = time.perf_counter(), Counter()
+        start, self._counts = time.process_time(), Counter()
         released = self._pool.expire(step)
         self._scheduler.expire(step)
         with torch.no_grad():
@@ -58,16 +58,19 @@ class Loop:
         fresh = self._store(batch, step)
         with_signal = [rollout for rollout in fresh if rollout.advantage]
         drawn = self._pool.draw(len(with_signal)) if self.ext.replay.enable else []
-        self.update(with_signal if self.ext.skip_zero_advantage else fresh, drawn)
+        trained = with_signal if self.ext.skip_zero_advantage else fresh
+        scored = [self._rows[each.keys[0]][0] for each in trained] if self.ext.skip_unused_passes else batch
+        self._counts["scored"] = sum(len(row.tokens) for row in scored)
+        self.update(trained, drawn)
         admitted = with_signal if self.ext.replay.enable else []
         released += self._pool.admit(admitted)
         for key in {*released, *(each.keys[0] for each in fresh if not (each.advantage and admitted))}:
             del self._rows[key]
-        record: Record = {**self._counts, "valid": len(with_signal) / protocol.GROUP}
+        record: Record = {**self._counts, "valid": sum(group.count.has_signal for group in groups)}
         if self.ext.prefix.enable:
             self._scheduler.observe(groups)
             record.update(self._scheduler.metrics())
-        return {**record, "seconds": time.perf_counter() - start}
+        return {**record, "seconds": time.process_time() - start}
 
     def _roll(self, policy: Policy, count: int) -> list[tuple[Group, list[Row]]]:
         jobs = self._scheduler.take(count) if self.ext.prefix.enable else []
@@ -86,15 +89,21 @@ class Loop:
         return groups
 
     def _store(self, batch: list[Row], step: int) -> list[Rollout]:
+        """Those that thinning leaves in."""
         if not batch:
             return []
         rewards = torch.tensor([[float(row.episode.passed)] for row in batch])
         uids = np.arange(len(batch)) // protocol.GROUP
         advantages, _ = compute_grpo_outcome_advantage(rewards, torch.ones_like(rewards), uids)
+        weights = [1.0] * len(batch)
+        if ratio := self.ext.majority_ratio:
+            groups = rewards.view(-1, protocol.GROUP).tolist()
+            weights = [weight for scores in groups for weight in thin(scores, ratio, self._rng)]
         fresh = []
-        for row, advantage in zip(batch, advantages[:, 0].tolist(), strict=True):
-            self._rows[key := next(self._keys)] = row, advantage
-            fresh.append(Rollout([key], [len(row.tokens)], abs(advantage), born=step, nbytes=0))
+        for row, advantage, weight in zip(batch, advantages[:, 0].tolist(), weights, strict=True):
+            if weight:
+                self._rows[key := next(self._keys)] = row, advantage * weight
+                fresh.append(Rollout([key], [len(row.tokens)], abs(advantage), born=step, nbytes=0, weight=weight))
         return fresh
 
     def update(self, fresh: list[Rollout], drawn: list[Rollout]) -> None:
@@ -122,21 +131,16 @@ class Loop:
         return compute_policy_loss_vanilla(old, log_probs, advantages, torch.ones_like(old), config=self._actor)[0]
 
 
-def score(task: Task, model: Qwen3ForCausalLM, seed: int) -> float:
-    with torch.no_grad():
-        return rollouts.pass_rate(Policy(model), task, protocol.held_out_problems(task), seed)
-
-
-def train(task: Task, model: Path, arm: Arm, learning_rate: float, seed: int, steps: int) -> list[Record]:
-    """A record for step 0 and each later one: at least ``steps`` of them, and on to the target."""
+def train(task: Task, model: Path, arm: Arm, learning_rate: float, seed: int, least: int, most: int) -> list[Record]:
+    """A record for step 0 and each later one: to the target, but for ``least`` to ``most`` steps."""
     loop = Loop(task, model, arm, learning_rate, seed)
     records: list[Record] = [{"score": score(task, loop.model, seed)}]
-    best = 0.0
-    for step in range(1, protocol.MAX_STEPS + 1):
+    has_arrived = False
+    for step in range(1, most + 1):
         records.append(loop.step(step))
-        if step % protocol.EVALUATE_EVERY == 0:
+        if step == least or step % (protocol.EVALUATE_EVERY * (5 if has_arrived else 1)) == 0:
             records[-1]["score"] = score(task, loop.model, seed)
-            best = max(best, records[-1]["score"])
-            if step >= steps and best >= protocol.TARGET:
+            has_arrived |= records[-1]["score"] >= protocol.TARGET
+            if has_arrived and step >= least:
                 break
     return records

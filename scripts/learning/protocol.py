@@ -18,9 +18,13 @@ MAX_STEPS = 360
 
 LOW_RATE = 3e-4
 LEARNING_RATES = (6e-4, 8.5e-4, 1.2e-3, 1.7e-3, 2.4e-3, 3.4e-3)
-TUNING_SEEDS = range(4)
+TUNING_SEEDS = range(6)
 REPORT_SEEDS = range(100, 108)
 TRAINER_SEEDS = range(100, 103)
+
+Record = dict[str, float]
+"""One step's tokens ``generated``, ``scored`` by the old-log-prob pass and ``trained``, its ``seconds`` and metrics.
+Every few steps it has the held-out ``score``."""
 
 
 def compute(generated: float, trained: float) -> float:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 import torch
+from transformers import Qwen3ForCausalLM
 
 from learning.policy import Policy, padded
+from learning.protocol import held_out_problems
 from learning.tasks import EOS, PAD, Task
 from verl_ext.prefix.cuts import Prefix, Trajectory
 
@@ -60,7 +62,9 @@ def run(policy: Policy, rows: Sequence[Row], generator: torch.Generator) -> None
             row.add(token, live=1, log_prob=log_prob)
 
 
-def pass_rate(policy: Policy, task: Task, problems: Sequence[list[int]], seed: int) -> float:
-    rows = [Row(task, problem, Prefix()) for problem in problems]
-    run(policy, rows, torch.Generator().manual_seed(seed))
+@torch.no_grad()
+def score(task: Task, model: Qwen3ForCausalLM, seed: int) -> float:
+    """The pass rate on the held-out problems."""
+    rows = [Row(task, problem, Prefix()) for problem in held_out_problems(task)]
+    run(Policy(model), rows, torch.Generator().manual_seed(seed))
     return sum(row.episode.passed for row in rows) / len(rows)

@@ -4,8 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
+from learning.arms import ARMS
 
 from verl_ext.cli import main
+from verl_ext.config import parse_config
 from verl_ext.errors import ExtError
 from verl_ext.integration.nodes import compare_versions
 
@@ -41,12 +44,14 @@ def test_a_recipe_passes_the_check_with_its_engine_and_reward(check, recipe):
     assert f"Engine: megatron on {8 * int(nodes)} GPUs, {ranks} data-parallel ranks; vllm" in output
     function = "pkg://verl_ext.tasks.math_reward" if recipe.endswith("math") else "default function"
     assert f"Reward: naive manager, {function}" in output
-    assert "Methods: replay and prefix sampling" in output and "NOT CHECKED" not in output
+    assert "Methods: neither" in output and "Thinning: a group trains its minority, and up to 1 times" in output
+    assert "NOT CHECKED" not in output
 
 
 @pytest.mark.parametrize(
     ("choice", "methods"),
     [
+        ("both", "replay and prefix sampling"),
         ("replay", "replay"),
         ("prefix", "prefix sampling"),
         ("none", "neither"),
@@ -69,8 +74,15 @@ def test_the_baselines_and_ablations_set_their_keys(check):
     assert "skip_zero_advantage: true" in printed("grpo")
 
 
+@pytest.mark.parametrize("choice", ["thin", "thin_gate", "thin_gate_decay"])
+def test_a_tuned_choice_is_the_benchmarks_arm_of_that_name(check, choice):
+    printed = yaml.safe_load(check("qwen3_4b_math", f"ext={choice}", "--cfg=job", "--package=ext")[1])
+    del printed["plugin"], printed["name"]
+    assert parse_config(printed) == ARMS[choice].config(seed=0)
+
+
 def test_a_hand_worked_step(check):
-    _, output = check("qwen3_14b_math", "ext.replay.ratio=0.3", "ext.replay.tau_max=2")
+    _, output = check("qwen3_14b_math", "ext=both", "ext.replay.ratio=0.3", "ext.replay.tau_max=2")
     assert "Fresh rows: 1,024 a step (128 prompts x 8)" in output and "Optimizer steps: 4 a step" in output
     assert "512 fresh + 154 replayed + 6 padding rows; realised ratio 0.301" in output  # 32 cells of 21
     assert f"at most 3,072 rows and {3072 * (28 * 18432 + 40 * 16384):,} bytes" in output

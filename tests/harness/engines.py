@@ -91,7 +91,9 @@ def run_rank(folder, name, layout, rank, job):
         rows = cells[engine.get_data_parallel_rank()] if engine.get_data_parallel_size() > 1 else cells[0] + cells[1]
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         tensors = {
-            name: torch.nested.as_nested_tensor(values, layout=torch.jagged) if name != "uid" else values
+            name: torch.nested.as_nested_tensor(values, layout=torch.jagged)
+            if name not in ("uid", "session_id")
+            else values
             for name, values in columns.items()
         }
         data = tu.get_tensordict(tensors, {**settings, "use_remove_padding": name != "fsdp2", "temperature": 1.0})

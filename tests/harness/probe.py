@@ -58,6 +58,13 @@ def _watch_trainer(module):
         record("fresh", size=len(batch), rows=[{**row, "key": key, "tag": tag} for (key, tag), row in rows])
         return batch
 
+    def record_pass(original, _, args, kwargs):
+        record(original.__name__, keys=list(args[0].keys))
+        return original(*args, **kwargs)
+
+    for name in ("_compute_old_log_prob", "_compute_ref_log_prob"):
+        patch_function_wrapper(module, f"PPOTrainer.{name}")(record_pass)
+
     @patch_function_wrapper(module, "StatefulDataLoader.state_dict")
     def save_dataloader(original, _, args, kwargs):
         hang_if_asked("save")  # the model is written, the marker is not
@@ -124,6 +131,20 @@ def _watch_optimizer(module):
 
 
 if os.environ.get("PROBE_IMAGES"):
+
+    @when_imported("verl.trainer.ppo.v1.trainer_base")
+    def _claim_a_processor(module):
+        """verl stores images only for a model that has one. The dataset must not get this one."""
+
+        @patch_function_wrapper(module, "PPOTrainer._init_tokenizer")
+        def init_tokenizer(original, trainer, args, kwargs):
+            original()
+            trainer.processor = object()
+
+        @patch_function_wrapper(module, "PPOTrainer._init_dataloader")
+        def init_dataloader(original, trainer, args, kwargs):
+            trainer.processor = None
+            original()
 
     @when_imported("transfer_queue")
     def _add_images(module):

@@ -114,6 +114,17 @@ class Run:
         replayed = len(self.prefixes.get(row["uid"], ())) if row["extra_fields"].get("fault") != "no budget" else 0
         return positions >= QUESTION_TOKENS + replayed
 
+    def weight(self, row):
+        """How many rollouts a trained row stands for: its side of its group, over those of them first trained on."""
+        if self.config.ext.majority_ratio is None:
+            return 1
+        step, _ = self.first_seen[identity(row)]
+        side, kept = (
+            sum(each["uid"] == row["uid"] and passed(each) == passed(row) for each in rows)
+            for rows in (self.rows("fresh", step), self.trained(step))
+        )
+        return side / kept
+
     def generated_spans(self, row):
         """Where the row holds a reply that the server gave in the row's own step."""
         ids = row["input_ids"].tolist()

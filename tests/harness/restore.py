@@ -22,7 +22,7 @@ def main(checkpoint):
     ray.init(address="local", num_cpus=4, include_dashboard=False)
     tq.init(config.transfer_queue)
     ext = read_ext(config)
-    data, rollouts = DataWorker(ext, config, eos_token_id=2), RolloutWorker(ext, 8, 8, "single_turn_agent")
+    data, rollouts = DataWorker(ext, config, 2, has_images=False), RolloutWorker(ext, 8, 8, "single_turn_agent")
     with Checkpointer(config, byte_tokenizer(), data, rollouts).loading():
         pass
     found = {

@@ -78,6 +78,27 @@ class Scenarios:
         )
 
     @once
+    def thinned(self):
+        """Every key that goes beyond the papers, beside each pass that verl makes over a batch."""
+        return dict(
+            overrides=[
+                *BOTH,
+                "ext.skip_zero_advantage=true",
+                "ext.majority_ratio=1",
+                "ext.skip_unused_passes=true",
+                "ext.replay.decay=0.3",
+                "ext.prefix.gate=true",
+                "ext.audit=true",
+                "trainer.total_training_steps=4",
+                "trainer.n_gpus_per_node=2",
+                "algorithm.rollout_correction.rollout_is=token",
+                f"{ACTOR}.ppo_micro_batch_size_per_gpu=4",
+                f"{ACTOR}.use_kl_loss=true",
+                f"{ACTOR}.kl_loss_coef=0.1",
+            ]
+        )
+
+    @once
     def stock(self):
         return dict(overrides=SHORT_EPOCHS)
 
@@ -236,7 +257,9 @@ class Scenarios:
         prepare(Options(str(source), data, instruction=""))
         reward = "reward.custom_reward_function"
         grading = [f"{reward}.path=pkg://verl_ext.tasks.math_reward", f"{reward}.name=compute_score"]
-        return dict(overrides=self._recipe("qwen3_14b_math", f"data.train_files={data}", *grading))
+        return dict(
+            overrides=self._recipe("qwen3_14b_math", "ext=thin_gate_decay", f"data.train_files={data}", *grading)
+        )
 
     @once
     def swe_recipe(self):

@@ -33,6 +33,10 @@ def test_format_1_restores_its_rows_jobs_and_controllers(checkpoint):
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stderr[-3000:]
     found, state = json.loads((checkpoint / "restored.json").read_text()), saved(checkpoint)["state"]
+    for rollout in state["pool"]["rollouts"]:
+        del rollout["last_used"]
+        rollout["weight"] = 1
+    assert set(found["rollouts"]["scheduler"].pop("yields").values()) == {0.125}
     assert (found["pool"], found["rollouts"]) == (state["pool"], state["rollouts"])
     assert found["stored_keys"] == sorted(key for each in state["pool"]["rollouts"] for key in each["keys"])
     assert found["advantages"] == pytest.approx([each["advantage"] for each in state["pool"]["rollouts"]])

@@ -12,7 +12,7 @@ TOLERANCE = 1e-4
 FULL_WEIGHT_RUNS = [name for name in TRAINING_RUNS if name != "several_outputs"]  # that one trains adapters
 
 
-def errors(run, step, live_tokens):
+def errors(run, step, live_tokens, weight=None):
     """For each optimizer step, the error of the loss and the relative error of the gradient."""
     actor, mini_batches = run.config.actor_rollout_ref.actor, run.mini_batches(step)
     for ranks in mini_batches:
@@ -26,6 +26,7 @@ def errors(run, step, live_tokens):
         is_alone = len(run.events("fresh", step)) > 1
         size = len(rows) if is_alone else len(run.trained(step)) / len(mini_batches)
         model = reference.load(run.model, ranks[0]["weights"])
+        rows = [{**row, "advantages": row["advantages"] * (weight or run.weight)(row)} for row in rows]
         # A ratio within rounding of a clip bound may fall on either side, which switches that token's gradient.
         for nudge in itertools.product((0, 3e-6, -3e-6), repeat=2):
             loss, gradients = reference.loss_and_gradients(model, rows, live_tokens, actor, size, nudge)
@@ -35,7 +36,7 @@ def errors(run, step, live_tokens):
         yield abs(loss - found_loss), error
 
 
-@pytest.mark.parametrize("run", [*FULL_WEIGHT_RUNS, "agents"], indirect=True)
+@pytest.mark.parametrize("run", [*FULL_WEIGHT_RUNS, "agents", "thinned"], indirect=True)
 def test_loss_and_gradients_match_the_reference(run):
     for step in run.steps:
         for loss_error, gradient_error in errors(run, step, run.live_tokens):
@@ -50,6 +51,12 @@ def test_a_mask_shifted_by_one_would_not_match(runs):
         return run.live_tokens(row) | run.live_tokens(row).roll(-1)
 
     assert max(loss + gradient for step in run.steps[1:3] for loss, gradient in errors(run, step, one_early)) > 1e-2
+
+
+def test_a_thinned_group_without_its_weights_would_not_match(runs):
+    run = runs.thinned
+    for step in run.steps:
+        assert max(gradient for _, gradient in errors(run, step, run.live_tokens, weight=lambda row: 1)) > 1e-2
 
 
 @pytest.mark.parametrize("run", ["one_rank", "two_ranks"], indirect=True)

@@ -13,6 +13,9 @@ from harness.lab import HERE
 from harness.records import identity, is_padding
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from verl_ext.integration.loss import WEIGHTS
+from verl_ext.integration.storage import episode_name
+
 LAYOUTS = {
     "tp2": dict(ranks=2, tp=2),
     "tp2_sp": dict(ranks=2, tp=2, sp=True),
@@ -23,7 +26,8 @@ LAYOUTS = {
     "fsdp2": dict(ranks=2),
 }
 MASKED_FIELDS = ("old_log_probs", "advantages", "ref_log_prob", "rollout_is_weights")
-FIELDS = ("uid", "input_ids", "position_ids", "prompts", "responses", "response_mask", "loss_mask", *MASKED_FIELDS)
+FIELDS = ("uid", "session_id", "input_ids", "position_ids", "prompts", "responses", "response_mask", "loss_mask")
+FIELDS += MASKED_FIELDS
 # In CI megatron-core lies outside the environment, or every Ray worker of every other test would import it.
 LIBRARIES = Path(sys.prefix, "megatron")
 
@@ -84,7 +88,10 @@ def outcome(runs, tmp_path_factory):
     def case(actor, settings, change=dict):
         return actor, [[{name: change(row)[name] for name in FIELDS} for row in rows] for rows in cells], settings
 
+    weights = {episode_name(row["uid"], int(row["session_id"])): 1.0 + index % 7 for index, row in enumerate(real)}
+    weighted = [{**row, "advantages": row["advantages"] * w} for row, w in zip(real, weights.values(), strict=True)]
     cases = {
+        "thinned": case(token_mean, {**dynamic, WEIGHTS: weights}),
         "token_mean": case(token_mean, static),
         "seq_mean": case(seq_mean, dynamic),
         "junk": case(token_mean, static, with_junk),
@@ -106,10 +113,10 @@ def outcome(runs, tmp_path_factory):
         assert (folder / f"{layout}.pt").exists(), f"{folder}/log:\n{log[-3000:]}"
         return torch.load(folder / f"{layout}.pt")
 
-    actors = {"token_mean": token_mean, "seq_mean": seq_mean}
+    inputs = {"token_mean": (token_mean, real), "seq_mean": (seq_mean, real), "thinned": (token_mean, weighted)}
     return {
-        name: reference.loss_and_gradients(model, real, run.live_tokens, actor, len(real))
-        for name, actor in actors.items()
+        name: reference.loss_and_gradients(model, rows, run.live_tokens, actor, len(rows))
+        for name, (actor, rows) in inputs.items()
     }, results
 
 
@@ -118,7 +125,7 @@ def gradient_error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize("case", ["token_mean", "seq_mean"])
+@pytest.mark.parametrize("case", ["token_mean", "seq_mean", "thinned"])
 def test_loss_and_gradients_match_a_single_process_reference(outcome, layout, case):
     (expected_loss, expected), (loss, gradients) = outcome[0][case], outcome[1](layout)[case]
     print(f"{layout} {case}: loss {abs(loss - expected_loss):.1e}, gradient {gradient_error(gradients, expected):.1e}")

@@ -9,7 +9,9 @@ from transformers import AutoTokenizer
 def test_a_recipe_trains_a_step_and_saves(run):
     metrics = run.metrics[1]
     assert metrics["actor/grad_norm"] > 0
-    assert metrics["ext/replay/pool_rows"] == metrics["ext/rows/fresh"] > 0  # the recipes skip the other rows
+    thinned = sum(2 * min(passes, 4 - passes) * metrics[f"ext/groups/passes/{passes}"] for passes in range(5))
+    assert metrics["ext/rows/fresh"] == thinned > 0
+    assert metrics.get("ext/replay/pool_rows") == (thinned if run.config.ext.replay.enable else None)
     assert (run.checkpoints / "global_step_1" / "verl_ext" / "state.json").exists()
 
 

@@ -14,7 +14,8 @@ from verl_ext.launcher import quote
     ("modules", "forbidden"),
     [
         (
-            "verl_ext.replay.pool, verl_ext.replay.layout, verl_ext.prefix.scheduler, verl_ext.prefix.episode",
+            "verl_ext.replay.pool, verl_ext.replay.layout, verl_ext.replay.thinning, "
+            "verl_ext.prefix.scheduler, verl_ext.prefix.episode",
             "verl ray",
         ),
         ("verl_ext.cli", "verl torch numpy pydantic"),

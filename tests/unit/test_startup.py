@@ -48,6 +48,14 @@ def check(overrides):
         (f"+ext=replay {ACTOR}.policy_loss.loss_mode=dro", "loss_mode=dro", "vanilla"),
         (f"+ext=replay {BYPASS}", "loss_type=reinforce", "ppo_clip"),
         ("+ext=replay distillation.enabled=true", "distillation.enabled", "ext.replay.enable=false"),
+        ("+ext=none ext.majority_ratio=1 distillation.enabled=true", "distillation", "ext.majority_ratio=null"),
+        ("+ext=none ext.majority_ratio=0", "ext.majority_ratio=0", "greater than 0"),
+        ("+ext=none ext.skip_unused_passes=true algorithm.use_kl_in_reward=true", "in_reward=True", "passes=false"),
+        (
+            "+ext=none ext.skip_unused_passes=true algorithm.rollout_correction.rollout_is_batch_normalize=true",
+            "rollout_is_batch_normalize=True",
+            "to false",
+        ),
         ("+ext=replay ext.replay.capacity=99000 ext.replay.tau_max=null", "total_storage_size", "Raise it to 115384"),
         ("+ext=both skip.rollout_tq.enable=true", "skip.rollout_tq.enable", "False"),
         (

@@ -100,9 +100,10 @@ class EpisodeClient:
         trace = self.transcript.trace
         for output in outputs:
             output.response_mask = self.transcript.mask(output.prompt_ids, output.response_ids, output.response_mask)
+        trace.has_loss = bool(outputs) and any(outputs[-1].response_mask)
         stamps = {}
         if trace.tokens_replayed:
-            if trace.irregular or (outputs and not any(outputs[-1].response_mask)):
+            if trace.irregular or (outputs and not trace.has_loss):
                 return False
             if versions := [version for version in self._live_versions if version is not None]:
                 stamps = {"min_global_steps": min(versions), "max_global_steps": max(versions)}

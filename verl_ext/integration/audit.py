@@ -44,7 +44,7 @@ class FirstAppearances:
                 raise AuditError(f"{rollout.keys[0]} was born in step {rollout.born}, and drawn in step {step}.")
             if rollout.keys[0] in self._checksums:  # not so if it came from a checkpoint
                 uid, session, _ = storage.split_key(rollout.keys[0])
-                expected[f"{uid}_{session}"] = [self._checksums[key] for key in rollout.keys]
+                expected[storage.episode_name(uid, session)] = [self._checksums[key] for key in rollout.keys]
         return {AUDIT: expected}
 
 
@@ -59,7 +59,7 @@ def audit_rows(
     rows = storage.to_rows(data.select("uid", "session_id", "extra_fields", "prompts", *_FIELDS))
     prefixed = replayed = 0
     for row, row_gradient in zip(rows, gradient.split([len(row["input_ids"]) for row in rows]), strict=True):
-        name, trace = f"{row['uid']}_{row['session_id']}", row["extra_fields"].get(COLUMN)
+        name, trace = storage.episode_name(row["uid"], row["session_id"]), row["extra_fields"].get(COLUMN)
         if name in expected:
             replayed += 1
             if _checksum(row) not in expected[name]:

@@ -78,6 +78,11 @@ def _step(config: DictConfig, ext: ExtConfig) -> dict[str, str]:
         "Fresh rows": f"{fresh:,} a step ({prompts:,} prompts x {n})",
         "Optimizer steps": f"{mini_batches * actor.ppo_epochs} a step, as in stock verl",
     }
+    if ext.majority_ratio:
+        lines["Thinning"] = (
+            f"a group trains its minority, and up to {ext.majority_ratio:g} times as many of its majority; "
+            "the other counts are from before that"
+        )
     if ext.prefix.enable:
         lines["Prefix jobs"] = f"up to {jobs_per_step(ext.prefix, prompts):,} of those prompts"
     if not ext.replay.enable:

@@ -3,58 +3,81 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
+import numpy as np
 from omegaconf import DictConfig
 from transfer_queue import KVBatchMeta
-from verl.utils.seqlen_balancing import calculate_workload
 
 from verl_ext.config import ExtConfig
 from verl_ext.integration import storage
 from verl_ext.integration.audit import FirstAppearances
 from verl_ext.integration.episodes import Episode
-from verl_ext.integration.loss import REPLAYED_UIDS
+from verl_ext.integration.loss import REPLAYED_UIDS, WEIGHTS
+from verl_ext.integration.preflight import scores_decide
 from verl_ext.replay.layout import Grid, arrange
 from verl_ext.replay.pool import Rollout, RolloutPool
+from verl_ext.replay.thinning import thin
 
 logger = logging.getLogger(__name__)
 
 ZERO_ADVANTAGE = 1e-8
-_GROUP_RELATIVE = ("grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized", "opo", "gpg")
 _LOSS_FIELDS = {"advantages", "old_log_probs", "ref_log_prob", "rollout_is_weights", "routed_experts"}
 
 
 class DataWorker:
     """A pooled row is the fresh row itself, left in TransferQueue, so nothing about it can change or be lost."""
 
-    def __init__(self, ext: ExtConfig, config: DictConfig, eos_token_id: int) -> None:
+    def __init__(self, ext: ExtConfig, config: DictConfig, eos_token_id: int, has_images: bool) -> None:
         self.ext = ext
         self.pool = RolloutPool(ext.replay, ext.seed)
         self._eos_token_id = eos_token_id
+        self._has_images = has_images
         self._audit = FirstAppearances() if ext.audit else None
-        self._scores_decide = (
-            config.algorithm.adv_estimator in _GROUP_RELATIVE
-            and not config.algorithm.use_kl_in_reward
-            and config.actor_rollout_ref.rollout.n > 1
-        )
+        self._scores_decide = scores_decide(config)
         self._step = 0
+        self._rng = np.random.default_rng()
+        self._weights: dict[str, float] = {}  # of the selected rows
+        self._flat: set[str] = set()  # the groups whose scores are all equal
         self._newcomers: list[Rollout] = []
         self._counts: Counter[str] = Counter()
 
     def begin_step(self, step: int) -> None:
         self._step, self._newcomers, self._counts = step, [], Counter()
+        self._rng = np.random.default_rng([self.ext.seed, 2, step])  # so a resume needs no state to thin alike
         storage.clear(self.pool.expire(step))
+
+    def select(self, episodes: Sequence[Episode]) -> Collection[str]:
+        """Go by scores alone to choose the rows that the next update may train on. Returns their keys."""
+        groups = defaultdict(list)
+        for episode in episodes:
+            groups[episode.uid].append(episode)
+        self._weights, self._flat = {}, set()
+        for uid, members in groups.items():
+            scores = [episode.score for episode in members]
+            # Equal scores of 0.9 give GRPO an advantage of 0.05 from rounding alone, and the only survivor of a
+            # group gets its raw score. Neither is signal.
+            if self._scores_decide and len(set(scores)) == 1:
+                self._flat.add(uid)
+                if self.ext.skip_zero_advantage:
+                    continue
+            ratio = self.ext.majority_ratio
+            weights = thin(scores, ratio, self._rng) if ratio else [1.0] * len(members)
+            for episode, weight in zip(members, weights, strict=True):
+                if weight:
+                    self._weights.update(dict.fromkeys(episode.keys, weight))
+        return self._weights.keys()
 
     @contextmanager
     def update(
         self, batch: KVBatchMeta, episodes: Sequence[Episode], grid: Grid
     ) -> Iterator[tuple[KVBatchMeta, dict[str, Any]]]:
         """The rows to train on in place of ``batch``, and the settings that the workers need for them."""
-        advantages = _advantage_sums(episodes)
-        with_signal = self._with_signal(episodes, advantages)
+        selected = [episode for episode in episodes if episode.keys[0] in self._weights]
+        advantages = self._advantage_sums(selected)
+        with_signal = self._with_signal(selected, advantages)
         drawn = self._draw(len(with_signal), batch) if self.ext.replay.enable else []
         if self.ext.replay.enable:
             self._newcomers += with_signal
@@ -63,11 +86,12 @@ class DataWorker:
             self._audit.note(with_signal if self.ext.replay.enable else [], self.pool.rollouts + self._newcomers)
             settings = self._audit.settings(drawn, self._step, self.ext.replay.tau_max)
 
-        fresh = _costs(with_signal if self.ext.skip_zero_advantage else episodes)
+        fresh = _costs(with_signal if self.ext.skip_zero_advantage else selected)
         fresh = {key: cost for key, cost in fresh.items() if advantages[key][1]}
         replayed = _costs(drawn)
-        self._counts.update(fresh=len(fresh), replayed=len(replayed), skipped=len(advantages) - len(fresh))
-        if not replayed and len(fresh) == len(advantages):
+        skipped = sum(len(episode.keys) for episode in episodes) - len(fresh)
+        self._counts.update(fresh=len(fresh), replayed=len(replayed), skipped=skipped)
+        if not replayed and not skipped:
             self._counts["padding"] += len(batch) - len(fresh)
             yield batch, settings
             return
@@ -77,30 +101,48 @@ class DataWorker:
         self._counts["padding"] += len(padding)
         spare = iter(padding)
         keys = [key or next(spare) for key in places]
+        weights = {**self._weights, **{rollout.keys[0]: rollout.weight for rollout in drawn}}
         settings |= {
             "mini_batch_size": len(keys) // grid.mini_batches,
             "global_batch_size": max(len(fresh) + len(replayed), 1) / grid.mini_batches,  # the seq-mean denominator
             "dataloader_kwargs": {"shuffle": False},  # a shuffle would undo the even spread
             REPLAYED_UIDS: frozenset(storage.split_key(key)[0] for key in replayed),
+            WEIGHTS: {storage.episode_name(*storage.split_key(key)[:2]): w for key, w in weights.items() if w != 1},
         }
         yield KVBatchMeta(keys, [{} for _ in keys], batch.partition_id, batch.fields, batch.extra_info), settings
         storage.clear(padding)
 
+    def _advantage_sums(self, episodes: Sequence[Episode]) -> dict[str, tuple[float, int]]:
+        """For each row, the sum of |A| over the tokens that have a loss, and their number: 0 only if there are none.
+
+        Masks are the largest thing that the driver could read. Where scores decide, verl's advantage is one number
+        times the mask, so a row that is a whole episode can do without, and one of a flat group needs no read at all.
+        """
+        plain = {each.keys[0]: each for each in episodes if self._scores_decide and len(each.keys) == 1}
+        sums = {key: (0.0, int(episode.has_loss)) for key, episode in plain.items()}
+        keys = [key for key, episode in plain.items() if episode.uid not in self._flat]
+        for key, row in zip(keys, storage.read(keys, ["advantages"]), strict=True):
+            values = row["advantages"].float().numpy()
+            if count := np.count_nonzero(values != 0):
+                sums[key] = float(np.abs(values).sum()), count
+        keys = [key for episode in episodes for key in episode.keys if key not in plain]
+        for key, row in zip(keys, storage.read(keys, ["advantages", "response_mask"]), strict=True):
+            live = row["advantages"][row["response_mask"].bool()]
+            sums[key] = float(live.double().abs().sum()), len(live)
+        return sums
+
     def _with_signal(self, episodes: Sequence[Episode], advantages: dict[str, tuple[float, int]]) -> list[Rollout]:
-        scores = defaultdict(set)
-        for episode in episodes:
-            scores[episode.uid].add(episode.score)
         rollouts = []
         for episode in episodes:
-            # Equal scores of 0.9 give GRPO an advantage of 0.05 from rounding alone, and the only survivor of a
-            # group gets its raw score. Neither is signal.
-            if not math.isfinite(episode.score) or (self._scores_decide and len(scores[episode.uid]) == 1):
+            if not math.isfinite(episode.score) or episode.uid in self._flat:
                 continue
             lengths = {key: n for key, n in zip(episode.keys, episode.lengths, strict=True) if advantages[key][1]}
             tokens = sum(advantages[key][1] for key in lengths)
             advantage = sum(advantages[key][0] for key in lengths) / max(tokens, 1)
             if ZERO_ADVANTAGE < advantage < math.inf:
-                rollouts.append(Rollout(list(lengths), list(lengths.values()), advantage, episode.born, nbytes=0))
+                rollout = Rollout(list(lengths), list(lengths.values()), advantage, episode.born, nbytes=0)
+                rollout.weight = self._weights[episode.keys[0]]
+                rollouts.append(rollout)
         return rollouts
 
     def _draw(self, fresh_with_signal: int, batch: KVBatchMeta) -> list[Rollout]:
@@ -121,7 +163,7 @@ class DataWorker:
     def end_step(self, fresh_keys: Sequence[str]) -> list[str]:
         """Admit the step's rollouts. Returns the keys to delete once verl has logged the step."""
         keys = [key for rollout in self._newcomers for key in rollout.keys]
-        sizes = dict(zip(keys, storage.tensor_bytes(keys), strict=True))
+        sizes = dict(zip(keys, storage.tensor_bytes(keys, self._has_images), strict=True))
         for rollout in self._newcomers:
             rollout.nbytes = sum(sizes[key] for key in rollout.keys)
         return [key for key in fresh_keys if key not in sizes] + self.pool.admit(self._newcomers)
@@ -133,16 +175,5 @@ class DataWorker:
         return metrics
 
 
-def _advantage_sums(episodes: Sequence[Episode]) -> dict[str, tuple[float, int]]:
-    """For each row, the sum of |A| over the tokens that have a loss, and their number."""
-    keys = [key for episode in episodes for key in episode.keys]
-    live = (
-        row["advantages"][row["response_mask"].bool()] for row in storage.read(keys, ["advantages", "response_mask"])
-    )
-    return {key: (float(values.double().abs().sum()), len(values)) for key, values in zip(keys, live, strict=True)}
-
-
 def _costs(episodes: Sequence[Episode] | Sequence[Rollout]) -> dict[str, int]:
-    keys = [key for episode in episodes for key in episode.keys]
-    lengths = torch.tensor([length for episode in episodes for length in episode.lengths], dtype=torch.int64)
-    return dict(zip(keys, calculate_workload(lengths).tolist(), strict=True))
+    return storage.workloads({key: n for each in episodes for key, n in zip(each.keys, each.lengths, strict=True)})

@@ -23,6 +23,8 @@ class Episode:
     score: float
     """NaN if there is none."""
     passed: bool | None
+    has_loss: bool
+    """Whether its last output came with a token to train on."""
     trace: Trace | None
 
 
@@ -31,11 +33,17 @@ def read_episodes(tags: Mapping[str, Mapping[str, Any]], config: PrefixConfig) -
     outputs = defaultdict(list)
     for key in sorted(tags, key=storage.split_key):
         outputs[storage.split_key(key)[:2]].append(key)
-    finals = storage.read([keys[-1] for keys in outputs.values()], ["rm_scores", "response_mask", "extra_fields"])
+    finals = [keys[-1] for keys in outputs.values()]
+    scores, extras = [], []
+    for row in storage.read(finals, ["rm_scores", "extra_fields"]):
+        scores.append(float(row["rm_scores"].sum()) if "rm_scores" in row else math.nan)
+        extras.append(row.get("extra_fields") or {})
+    has_loss = {key: extra.get(COLUMN, {}).get("has_loss") for key, extra in zip(finals, extras, strict=True)}
+    unknown = [key for key in finals if has_loss[key] is None]
+    for key, row in zip(unknown, storage.read(unknown, ["response_mask"]), strict=True):
+        has_loss[key] = bool(row["response_mask"].numpy().any())
     episodes = []
-    for ((uid, _), keys), final in zip(outputs.items(), finals, strict=True):
-        extra = final.get("extra_fields") or {}
-        score = float(final["rm_scores"].sum()) if "rm_scores" in final else math.nan
+    for ((uid, _), keys), score, extra in zip(outputs.items(), scores, extras, strict=True):
         # Weights of version v, the result of step v, are those that step v + 1 samples from.
         versions = [tags[key]["min_global_steps"] for key in keys if tags[key].get("min_global_steps") is not None]
         episodes.append(
@@ -45,7 +53,8 @@ def read_episodes(tags: Mapping[str, Mapping[str, Any]], config: PrefixConfig) -
                 lengths=[int(tags[key]["seq_len"]) for key in keys],
                 born=int(min(versions)) + 1 if versions else int(tags[keys[0]]["global_steps"]),
                 score=score,
-                passed=_grade(score, extra, config) if final["response_mask"].any() else None,
+                passed=_grade(score, extra, config) if has_loss[keys[-1]] else None,
+                has_loss=has_loss[keys[-1]],
                 trace=Trace(**extra[COLUMN]) if COLUMN in extra else None,
             )
         )

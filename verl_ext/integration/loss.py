@@ -1,4 +1,4 @@
-"""Wraps the actor's loss in each worker: makes padding harmless, and measures the replayed rows."""
+"""Wraps the actor's loss: makes padding harmless, weighs thinned groups, and measures the replayed rows."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,8 +13,11 @@ from verl.utils.metric import Metric
 from verl.workers.utils.padding import no_padding_2_padding
 
 from verl_ext.integration.audit import AUDIT, COUNTS, audit_rows
+from verl_ext.integration.storage import episode_name
 
 REPLAYED_UIDS = "verl_ext_replayed_uids"
+WEIGHTS = "verl_ext_weights"
+"""By ``episode_name``, what to multiply an advantage by, where that is not 1. The stored advantage stays verl's."""
 SUMS = ("verl_ext/tokens", "verl_ext/clipped", "verl_ext/ratio", "verl_ext/ratio_squared")
 """Totals over replayed tokens. verl averages them over micro-batches, which leaves their quotients right."""
 
@@ -68,10 +71,19 @@ def _without_junk(data: TensorDict) -> TensorDict:
     return data
 
 
+def _weigh_advantages(data: TensorDict, weights: dict[str, float]) -> None:
+    advantages = data["advantages"]
+    names = map(episode_name, data.get("uid").tolist(), data.get("session_id").tolist())
+    by_row = advantages.values().new_tensor([weights.get(name, 1.0) for name in names])
+    advantages.values().mul_(by_row.repeat_interleave(advantages.offsets().diff()))
+
+
 def _guarded_loss(
     loss_fn: Callable, model_output: Any, data: TensorDict, kwargs: dict[str, Any]
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     data = _without_junk(data)
+    if weights := tu.get_non_tensor_data(data, WEIGHTS, default=None):
+        _weigh_advantages(data, weights)
     if data["response_mask"].values().any():
         return loss_fn(model_output=model_output, data=data, **kwargs)
     # On nothing but padding, verl's losses raise or divide by zero. Every rank must still run the same backward

@@ -17,6 +17,7 @@ from verl_ext.prefix.signal import PassCount
 
 SUPPORTED = {"verl": "0.9.1", "TransferQueue": "0.1.11"}
 RATIO_FREE_LOSSES = ("gpg", "dro")
+_GROUP_RELATIVE = ("grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized", "opo", "gpg")
 _ACTOR = "actor_rollout_ref.actor"
 
 
@@ -42,25 +43,39 @@ def check(config: DictConfig) -> ExtConfig:
         problems += _replay_problems(config, ext)
     if ext.prefix.enable:
         problems += _prefix_problems(config, ext)
+    if ext.skip_unused_passes:
+        problems += _pass_problems(config)
     if problems:
         raise ExtError("\n".join(problems))
     return ext
 
 
+def scores_decide(config: DictConfig) -> bool:
+    """Whether advantages come from a group's scores alone, so that equal scores give none."""
+    return (
+        config.algorithm.adv_estimator in _GROUP_RELATIVE
+        and not config.algorithm.use_kl_in_reward
+        and config.actor_rollout_ref.rollout.n > 1
+    )
+
+
 def _general_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
     if not config.trainer.use_v1:
         yield "trainer.use_v1=False selects verl's legacy trainer, which +ext= can't extend. Set trainer.use_v1=True."
-    if config.distillation.enabled and (ext.replay.enable or ext.skip_zero_advantage):
-        key = "ext.replay.enable" if ext.replay.enable else "ext.skip_zero_advantage"
-        yield (
-            f"{key} chooses rows by their advantage, but with distillation.enabled=True the teacher gives the signal. "
-            f"Set {key}=false."
-        )
-    if not (ext.replay.enable or ext.prefix.enable):
-        return
+    for key, is_on, off in (
+        ("ext.replay.enable", ext.replay.enable, "false"),
+        ("ext.skip_zero_advantage", ext.skip_zero_advantage, "false"),
+        ("ext.majority_ratio", ext.majority_ratio is not None, "null"),
+    ):
+        if is_on and config.distillation.enabled:
+            yield (
+                f"{key} chooses rows by their advantage, but with distillation.enabled=True the teacher gives the "
+                f"signal. Set {key}={off}."
+            )
     megatron = config.actor_rollout_ref.actor.get("megatron")
     if (
-        megatron is not None
+        ext.changes_updates
+        and megatron is not None
         and megatron.override_transformer_config.get("calculate_per_token_loss")
         and megatron.context_parallel_size > 1
         and not megatron.dynamic_context_parallel
@@ -69,6 +84,8 @@ def _general_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
             f"{_ACTOR}.megatron.override_transformer_config.calculate_per_token_loss with context parallelism rounds "
             "each micro-batch's token count down, which scales the gradient. Set it to False."
         )
+    if not (ext.replay.enable or ext.prefix.enable):
+        return
     if config.skip.rollout_tq.enable:
         yield "skip.rollout_tq.enable=True reuses cached batches, which neither method can follow. Set it to False."
     backend = config.transfer_queue.backend.storage_backend
@@ -76,6 +93,22 @@ def _general_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
         yield (
             f"transfer_queue.backend.storage_backend={backend} can't save the pool or the jobs with a checkpoint. "
             "Use SimpleStorage, or set trainer.save_freq=-1."
+        )
+
+
+def _pass_problems(config: DictConfig) -> Iterator[str]:
+    algorithm = config.algorithm
+    if not scores_decide(config):
+        yield (
+            "ext.skip_unused_passes=true needs advantages that come from a group's scores alone, unlike those of "
+            f"algorithm.adv_estimator={algorithm.adv_estimator}, algorithm.use_kl_in_reward="
+            f"{algorithm.use_kl_in_reward} and actor_rollout_ref.rollout.n={config.actor_rollout_ref.rollout.n}. "
+            "Set ext.skip_unused_passes=false."
+        )
+    if OmegaConf.select(algorithm, "rollout_correction.rollout_is_batch_normalize"):
+        yield (
+            "algorithm.rollout_correction.rollout_is_batch_normalize=True takes a mean over all rows, but "
+            "ext.skip_unused_passes=true computes no log-probs for some. Set one of them to false."
         )
 
 

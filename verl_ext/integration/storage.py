@@ -1,18 +1,20 @@
 """Reads and writes rollout rows in TransferQueue, a few columns at a time."""
 
+import itertools
 import math
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import transfer_queue as tq
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 from verl.trainer.ppo.padding_utils import construct_minimal_padding_template
+from verl.utils.seqlen_balancing import calculate_workload
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 PARTITION = "train"
-_READ_ROWS = 256
+_READ_BYTES = 16 << 20
 _FIELDS_ADDED_BY_A_STEP = (
     "advantages",
     "entropy",
@@ -31,6 +33,11 @@ def split_key(key: str) -> tuple[str, int, int]:
     return uid, int(session), int(output)
 
 
+def episode_name(uid: str, session: int) -> str:
+    """Workers see these two columns of a row, and not its key."""
+    return f"{uid}_{session}"
+
+
 def to_rows(data: TensorDict) -> list[dict[str, Any]]:
     columns = {
         name: column.tolist() if isinstance(column, NonTensorData | NonTensorStack) else column.unbind()
@@ -39,12 +46,35 @@ def to_rows(data: TensorDict) -> list[dict[str, Any]]:
     return [{name: column[row] for name, column in columns.items()} for row in range(len(data))]
 
 
+def workloads(lengths: Mapping[str, int]) -> dict[str, int]:
+    """verl's estimate of what rows of these lengths cost a rank."""
+    costs = calculate_workload(torch.tensor(list(lengths.values()), dtype=torch.int64))
+    return dict(zip(lengths, costs.tolist(), strict=True))
+
+
 def read(keys: Sequence[str], fields: list[str]) -> Iterator[dict[str, Any]]:
-    """Each row's ``fields``, in order, with few rows in memory at once."""
-    for start in range(0, len(keys), _READ_ROWS):
-        chunk = list(keys[start : start + _READ_ROWS])
-        data = tq.kv_batch_get(keys=chunk, partition_id=PARTITION, select_fields=fields)
-        yield from to_rows(data) if data.keys() else [{} for _ in chunk]
+    """Those of ``fields`` that all rows have, row by row."""
+    for _, data in _read_chunks(keys, fields):
+        yield from to_rows(data)
+
+
+def _read_chunks(keys: Sequence[str], fields: list[str]) -> Iterator[tuple[list[str], TensorDict]]:
+    """Each request costs a round trip to every storage unit, so chunks are as large as is safe for the driver."""
+    if not keys:
+        return
+    stored = describe(keys)
+    if stored.size != len(keys):
+        raise RuntimeError(f"TransferQueue has lost {len(keys) - stored.size} of {len(keys)} rows.")
+    stored.custom_meta = [{}] * len(keys)  # the tags, which each selection would copy deeply
+    stored = stored.select_fields([name for name in fields if name in stored.field_names])
+    # The metadata does not see inside a dict, so a row with images counts as 64 KiB.
+    unseen = 1 << 16 if "multi_modal_inputs" in fields else 0
+    ends = itertools.accumulate(size + unseen for size in _row_bytes(stored))
+    for _, members in itertools.groupby(enumerate(ends), key=lambda pair: pair[1] // _READ_BYTES):
+        rows = [row for row, _ in members]
+        empty = TensorDict(batch_size=len(rows))
+        data = tq.get_client().get_data(stored.select_samples(rows)) if stored.field_names else empty
+        yield [keys[row] for row in rows], data
 
 
 def describe(keys: Sequence[str]) -> Any:
@@ -52,15 +82,20 @@ def describe(keys: Sequence[str]) -> Any:
     return tq.get_client().kv_retrieve_meta(keys=list(keys), partition_id=PARTITION, create=False)
 
 
-def tensor_bytes(keys: Sequence[str]) -> list[int]:
+def _row_bytes(stored: Any) -> list[int]:
+    sizes = [0] * stored.size
+    for schema in stored.field_schema.values():
+        if schema["dtype"] is not None:
+            for row, shape in enumerate(schema.get("per_sample_shapes") or [schema["shape"]] * stored.size):
+                sizes[row] += math.prod(shape) * schema["dtype"].itemsize
+    return sizes
+
+
+def tensor_bytes(keys: Sequence[str], has_images: bool) -> list[int]:
     if not keys:
         return []
-    sizes = [0] * len(keys)
-    for schema in describe(keys).field_schema.values():
-        if schema["dtype"] is not None:
-            for row, shape in enumerate(schema.get("per_sample_shapes") or [schema["shape"]] * len(keys)):
-                sizes[row] += math.prod(shape) * schema["dtype"].itemsize
-    for row, fields in enumerate(read(keys, ["multi_modal_inputs"])):  # inside a dict, unseen by the metadata
+    sizes = _row_bytes(describe(keys))
+    for row, fields in enumerate(read(keys if has_images else [], ["multi_modal_inputs"])):
         sizes[row] += sum(getattr(value, "nbytes", 0) for value in fields.get("multi_modal_inputs", {}).values())
     return sizes
 
@@ -88,6 +123,16 @@ def put_padding(count: int, like: str, eos_token_id: int) -> list[str]:
     keys = [f"{row['uid']}_{index}_0" for index in range(count)]
     tq.kv_batch_put(keys, PARTITION, fields=list_of_dict_to_tensordict([row] * count), tags=[tag] * count)
     return keys
+
+
+def put_stand_ins(keys: Sequence[str], field: str, like: str) -> None:
+    """Fill a field of log-probs with the rollout server's, or with zeros if it gave none."""
+    dtype = describe([like]).field_schema[field]["dtype"]
+    has_own = "rollout_log_probs" in describe(keys).field_names
+    source = "rollout_log_probs" if has_own else "rm_scores"
+    for chunk, data in _read_chunks(keys, [source]):
+        values = (data[source] if has_own else torch.zeros_like(data[source])).to(dtype)
+        tq.kv_batch_put(chunk, PARTITION, fields=TensorDict({field: values}, batch_size=len(chunk)))
 
 
 def put_placeholder() -> str:

@@ -27,6 +27,7 @@ from verl_ext.integration.episodes import Episode, read_episodes
 from verl_ext.integration.evaluation import record_validation
 from verl_ext.integration.loss import pop_worker_metrics, with_wrapped_loss
 from verl_ext.integration.parallelism import row_multiple
+from verl_ext.integration.passes import pass_grid, run_on_used_rows
 from verl_ext.integration.plugin import AGENT_NAME
 from verl_ext.integration.rollout_worker import RolloutWorker
 from verl_ext.replay.layout import Grid
@@ -63,7 +64,6 @@ class ExtTrainer(PPOTrainer):
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         preflight.check_installation()
         self.ext = preflight.check(config)
-        self._changes_updates = self.ext.replay.enable or self.ext.prefix.enable or self.ext.skip_zero_advantage
         self._own_seconds = 0.0
         self._optimizer_steps = 0
         super().__init__(config, *args, **kwargs)
@@ -77,13 +77,13 @@ class ExtTrainer(PPOTrainer):
         rollout = self.config.actor_rollout_ref.rollout
         batch_size = self.config.data.train_batch_size
         self._rollout_worker = RolloutWorker(self.ext, batch_size, rollout.n, rollout.agent.default_agent_loop)
-        self._data_worker = DataWorker(self.ext, self.config, self.tokenizer.eos_token_id)
+        self._data_worker = DataWorker(self.ext, self.config, self.tokenizer.eos_token_id, self.processor is not None)
         self._checkpointer = Checkpointer(self.config, self.tokenizer, self._data_worker, self._rollout_worker)
 
     def _init_resource_pool_mgr(self) -> None:
         super()._init_resource_pool_mgr()
         for role, worker in self.role_worker_mapping.items():
-            if self._changes_updates and str(role).startswith("actor"):
+            if self.ext.changes_updates and str(role).startswith("actor"):
                 self.role_worker_mapping[role] = with_wrapped_loss(worker, self.config.actor_rollout_ref.actor)
 
     def _load_checkpoint(self) -> None:
@@ -162,8 +162,9 @@ class ExtTrainer(PPOTrainer):
     def _balance_batch(self, batch: KVBatchMeta, *args: Any, **kwargs: Any) -> KVBatchMeta:
         with self._own_time():
             self._episodes = self._collect(dict(zip(batch.keys, batch.tags, strict=True)))
-            if self._changes_updates:
+            if self.ext.changes_updates:
                 batch = self._without_ungraded(batch)
+                self._selected = self._data_worker.select(self._episodes)
         return super()._balance_batch(batch, *args, **kwargs)
 
     def _without_ungraded(self, batch: KVBatchMeta) -> KVBatchMeta:
@@ -183,11 +184,29 @@ class ExtTrainer(PPOTrainer):
         self._dp_size = dp_size
         return super()._get_required_batch_multiple(dp_size)
 
+    def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
+        return self._pass(super()._compute_old_log_prob, "old_log_probs", batch, metrics)
+
+    def _compute_ref_log_prob(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
+        return self._pass(super()._compute_ref_log_prob, "ref_log_prob", batch, metrics)
+
+    def _pass(self, stock: Callable, field: str, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
+        if not (self.ext.skip_unused_passes and self.ext.leaves_rows_out):
+            return stock(batch, metrics)
+
+        def run(rows: KVBatchMeta) -> None:
+            with self._own_time(sign=-1):
+                stock(rows, metrics)
+
+        with self._own_time():
+            run_on_used_rows(run, field, batch, self._selected, pass_grid(self.config, self._dp_size))
+        return batch
+
     def _update_actor(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
         actor = self.config.actor_rollout_ref.actor
         mini_batches = len(batch) // (actor.ppo_mini_batch_size * self.config.actor_rollout_ref.rollout.n)
         self._optimizer_steps += mini_batches * actor.ppo_epochs
-        if not self._changes_updates:
+        if not self.ext.changes_updates:
             return super()._update_actor(batch, metrics)
         grid = Grid(mini_batches, self._dp_size, row_multiple(actor))
         with (
@@ -235,4 +254,5 @@ def _require_plugin(agent_workers: list[Any]) -> None:
 
 def _announcement(ext: ExtConfig) -> str:
     replay = f"on, drawing from step {max(ext.replay.warmup_steps + 1, 2)}" if ext.replay.enable else "off"
-    return f"verl_ext {__version__}: replay is {replay}; prefix sampling is {'on' if ext.prefix.enable else 'off'}."
+    prefix, thinning = "on" if ext.prefix.enable else "off", " Groups are thinned." if ext.majority_ratio else ""
+    return f"verl_ext {__version__}: replay is {replay}; prefix sampling is {prefix}.{thinning}"

@@ -22,6 +22,8 @@ class Trace:
     tokens_generated: int = 0
     irregular: str | None = None
     """Why the episode can't be replayed."""
+    has_loss: bool | None = None
+    """Whether its last output has a token to train on. This spares the trainer a read of the mask."""
 
 
 class Transcript:

@@ -11,7 +11,10 @@ from verl_ext.config import PrefixConfig
 from verl_ext.prefix.buckets import Bucket, active_buckets, classify
 from verl_ext.prefix.controller import RatioController
 from verl_ext.prefix.cuts import Prefix, Trajectory, cut
+from verl_ext.prefix.gate import Yield
 from verl_ext.prefix.signal import PassCount
+
+_UNPREFIXED = "unprefixed"
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class PrefixScheduler:
     def __init__(self, config: PrefixConfig, batch_size: int, seed: int) -> None:
         self.config = config
         self.controllers = {bucket: RatioController(bucket, config) for bucket in active_buckets(config)}
+        self._yields = {name: Yield() for name in (_UNPREFIXED, *(bucket.value for bucket in self.controllers))}
         self.waiting: deque[Job] = deque()  # oldest first
         self._quota = jobs_per_step(config, batch_size)
         self._rng = np.random.default_rng([seed, 1])
@@ -78,8 +82,11 @@ class PrefixScheduler:
 
     def observe(self, groups: Sequence[Group]) -> None:
         """Take in all groups that finished in the step, whether or not they were trained on."""
+        self._yields[_UNPREFIXED].observe([group.count for group in groups if group.bucket is None])
         for bucket, controller in self.controllers.items():
-            controller.observe([group.count for group in groups if group.bucket is bucket])
+            counts = [group.count for group in groups if group.bucket is bucket]
+            self._yields[bucket.value].observe(counts, controller.ratio)
+            controller.observe(counts)
         for group in groups:
             if group.bucket is None:
                 self._queue(group)
@@ -90,6 +97,9 @@ class PrefixScheduler:
     def _queue(self, group: Group) -> None:
         bucket = classify(group.count, self.config)
         if bucket is None:
+            return
+        if self.config.gate and not self._yields[bucket.value].admits(self._yields[_UNPREFIXED], self._rng):
+            self._counts["gated"] += 1
             return
         sources = [
             trajectory
@@ -102,16 +112,17 @@ class PrefixScheduler:
 
     def metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {"jobs/waiting": len(self.waiting)}
-        for name in ("queued", "started", "evicted/age", "evicted/capacity"):
+        for name in ("queued", "gated", "started", "evicted/age", "evicted/capacity"):
             metrics[f"jobs/{name}"] = self._counts[name]
         for bucket, controller in self.controllers.items():
             metrics.update({f"{bucket.value}/{name}": value for name, value in controller.metrics().items()})
-        return metrics
+        return metrics | {f"{name}/yield": each.value for name, each in self._yields.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "rng": self._rng.bit_generator.state,
             "controllers": {bucket.value: each.state_dict() for bucket, each in self.controllers.items()},
+            "yields": {name: each.value for name, each in self._yields.items()},
             "waiting": [
                 {**vars(job), "bucket": job.bucket.value, "trajectory": vars(job.trajectory)} for job in self.waiting
             ],
@@ -123,6 +134,8 @@ class PrefixScheduler:
         for bucket, controller in self.controllers.items():
             if bucket.value in state["controllers"]:
                 controller.load_state_dict(state["controllers"][bucket.value])
+        saved = state.get("yields", {})  # some states of format 1 have none
+        self._yields.update({name: Yield(float(saved[name])) for name in self._yields if name in saved})
         jobs = (
             Job(job["prompt_id"], Bucket(job["bucket"]), Trajectory(**job["trajectory"]), job["born"])
             for job in state["waiting"]

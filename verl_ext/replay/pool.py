@@ -1,5 +1,6 @@
 """The index of rollouts that may be trained on again."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -11,6 +12,7 @@ from verl_ext.config import ReplayConfig
 
 PRIORITY_FLOOR = 1e-6
 EVICTION_CAUSES = ("age", "capacity", "bytes", "incompatible")
+_BORN, _ROWS, _BYTES, _LOG_PRIORITY, _LAST_DRAWN = range(5)
 
 
 @dataclass(slots=True)
@@ -25,7 +27,8 @@ class Rollout:
     """The training step whose weights began to generate it."""
     nbytes: int
     uses: int = 0
-    last_used: int = -1
+    weight: float = 1.0
+    """What the loss multiplies its advantage by: more than 1 if it stands in for siblings that were thinned out."""
 
 
 class RolloutPool:
@@ -42,7 +45,9 @@ class RolloutPool:
     def __init__(self, config: ReplayConfig, seed: int) -> None:
         self.config = config
         self.rollouts: list[Rollout] = []  # oldest first
+        self._table = np.empty((5, 0))  # a column for each of them, so that no step loops over the pool in Python
         self._rng = np.random.default_rng([seed, 0])
+        self._log_decay = math.log(config.decay)
         self._step = 0
         self._drawn: list[Rollout] = []
         self._fresh = 0
@@ -62,23 +67,44 @@ class RolloutPool:
         self._fresh += fresh_with_signal
         if self._step <= self.config.warmup_steps:
             return []
-        candidates = [rollout for rollout in self.rollouts if rollout.last_used != self._step]
+        is_taken = self._table[_LAST_DRAWN] == self._step
         wanted = int(self.config.ratio * self._fresh + 0.5) - len(self._drawn)
-        # The top k of log-priority plus Gumbel noise is k successive draws without replacement.
-        advantages = np.array([rollout.advantage for rollout in candidates])
-        scores = self.config.priority_exponent * np.log(advantages + PRIORITY_FLOOR)
-        scores += self._rng.gumbel(size=len(candidates))
-        drawn = [candidates[index] for index in np.argsort(-scores)[:wanted]]
+        wanted = min(wanted, len(self.rollouts) - np.count_nonzero(is_taken))
+        if not wanted:
+            return []
+        # Each rollout waits an exponential time whose rate is its priority. The first k to arrive are k successive
+        # draws without replacement.
+        waits = np.log(self._rng.standard_exponential(len(self.rollouts))) - self._table[_LOG_PRIORITY]
+        waits += self._log_decay * self._table[_BORN]  # age is the step less this, and the step is common to all
+        waits[is_taken] = np.inf
+        chosen = np.argpartition(waits, wanted - 1)[:wanted]
+        self._table[_LAST_DRAWN, chosen] = self._step
+        self._table[_LOG_PRIORITY, chosen] += self._log_decay
+        drawn = [self.rollouts[index] for index in chosen[np.argsort(waits[chosen])].tolist()]
         for rollout in drawn:
             rollout.uses += 1
-            rollout.last_used = self._step
         self._drawn += drawn
         return drawn
 
     def admit(self, rollouts: Iterable[Rollout]) -> list[str]:
-        self.rollouts.extend(rollouts)
-        self.rollouts.sort(key=lambda rollout: rollout.born)  # async rollouts arrive out of order
+        self._add(list(rollouts))
         return self._enforce_limits()
+
+    def _add(self, rollouts: list[Rollout]) -> None:
+        columns = np.empty((5, len(rollouts)))
+        columns[_BORN] = [rollout.born for rollout in rollouts]
+        columns[_ROWS] = [len(rollout.keys) for rollout in rollouts]
+        columns[_BYTES] = [rollout.nbytes for rollout in rollouts]
+        advantages = np.array([rollout.advantage * rollout.weight for rollout in rollouts])
+        columns[_LOG_PRIORITY] = self.config.priority_exponent * np.log(advantages + PRIORITY_FLOOR)
+        columns[_LOG_PRIORITY] += self._log_decay * np.array([rollout.uses for rollout in rollouts])
+        columns[_LAST_DRAWN] = -1
+        # Async rollouts arrive out of order. Only the end of the pool that they overlap needs sorting.
+        start = np.searchsorted(self._table[_BORN], columns[_BORN].min(initial=np.inf), side="right")
+        tail, rollouts = np.hstack([self._table[:, start:], columns]), self.rollouts[start:] + rollouts
+        order = np.argsort(tail[_BORN], kind="stable")
+        self._table = np.hstack([self._table[:, :start], tail[:, order]])
+        self.rollouts[start:] = [rollouts[index] for index in order.tolist()]
 
     def evict_all(self) -> list[str]:
         """Empty the pool, for when its rows lack something that the loss now needs."""
@@ -87,26 +113,25 @@ class RolloutPool:
     def _enforce_limits(self) -> list[str]:
         keys = []
         if self.config.tau_max is not None:
-            oldest = self._step - self.config.tau_max
-            keys += self._evict_oldest(sum(rollout.born < oldest for rollout in self.rollouts), "age")
-        rows = [len(rollout.keys) for rollout in self.rollouts]
-        keys += self._evict_oldest(_excess(rows, self.config.capacity), "capacity")
+            too_old = np.searchsorted(self._table[_BORN], self._step - self.config.tau_max)
+            keys += self._evict_oldest(int(too_old), "age")
+        keys += self._evict_oldest(_excess(self._table[_ROWS], self.config.capacity), "capacity")
         if self.config.max_bytes is not None:
-            sizes = [rollout.nbytes for rollout in self.rollouts]
-            keys += self._evict_oldest(_excess(sizes, self.config.max_bytes), "bytes")
+            keys += self._evict_oldest(_excess(self._table[_BYTES], self.config.max_bytes), "bytes")
         return keys
 
     def _evict_oldest(self, count: int, cause: str) -> list[str]:
         keys = [key for rollout in self.rollouts[:count] for key in rollout.keys]
         del self.rollouts[:count]
+        self._table = self._table[:, count:]
         self._evicted[cause] += len(keys)
         return keys
 
     def metrics(self) -> dict[str, float]:
         """The pool as it stands, and what has happened to it since ``expire``."""
         metrics: dict[str, float] = {
-            "pool_rows": sum(len(rollout.keys) for rollout in self.rollouts),
-            "pool_bytes": sum(rollout.nbytes for rollout in self.rollouts),
+            "pool_rows": int(self._table[_ROWS].sum()),
+            "pool_bytes": int(self._table[_BYTES].sum()),
             "drawn": len(self._drawn),
             **{f"evicted/{cause}": self._evicted[cause] for cause in EVICTION_CAUSES},
         }
@@ -124,13 +149,12 @@ class RolloutPool:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rng.bit_generator.state = state["rng"]
-        self.rollouts = [Rollout(**fields) for fields in state["rollouts"]]
+        self.rollouts, self._table = [], self._table[:, :0]
+        # Some states of format 1 have a `last_used`, which means nothing once its step is over.
+        self._add([Rollout(**{k: v for k, v in each.items() if k != "last_used"}) for each in state["rollouts"]])
 
 
-def _excess(sizes: list[int], limit: int) -> int:
+def _excess(sizes: np.ndarray, limit: int) -> int:
     """How many items must leave the front of ``sizes`` for the rest to total at most ``limit``."""
-    total, count = sum(sizes), 0
-    while total > limit:
-        total -= sizes[count]
-        count += 1
-    return count
+    over = sizes.sum() - limit
+    return int(np.searchsorted(sizes.cumsum(), over)) + 1 if over > 0 else 0

@@ -1,0 +1,13 @@
+# @package _global_
+# Thinning, and prefix sampling for as long as it yields more signal than dataset prompts.
+defaults:
+  - thin
+  - _self_
+
+ext:
+  name: thin_gate
+  prefix:
+    enable: true
+    gate: true
+    ema_alpha: 0.2
+    cooldown_steps: 0

@@ -1,0 +1,57 @@
+"""What reaches the passes and the optimizer when groups are thinned. ``test_gradients.py`` checks the weights."""
+
+import torch
+from harness import reference
+from harness.records import episodes_by_prompt, identity, passed
+from transformers import AutoModelForCausalLM
+
+
+def test_a_group_gives_its_minority_and_as_many_of_its_majority(runs):
+    run = runs.thinned
+    for step in run.steps:
+        trained, expected = episodes_by_prompt(run.trained(step)), 0
+        for uid, rows in episodes_by_prompt(run.rows("fresh", step)).items():
+            minority = min(passes := sum(map(passed, rows)), len(rows) - passes)
+            assert sorted(map(passed, trained.get(uid, []))) == [False] * minority + [True] * minority
+            expected += 2 * minority
+        assert (run.metrics[step]["ext/rows/fresh"], run.metrics[step]["ext/rows/skipped"]) == (expected, 64 - expected)
+        assert len(run.mini_batches(step)) == 2
+
+
+def test_only_rows_that_were_trained_on_are_replayed_and_they_keep_their_weight(runs):
+    run = runs.thinned
+    replayed = [row for step in run.steps for row in run.replayed(step)]
+    assert any(run.weight(row) > 1 for row in replayed)
+    for row in replayed:
+        step, first = run.first_seen[identity(row)]
+        assert identity(row) in map(identity, run.trained(step))
+        assert torch.equal(row["advantages"], first["advantages"])
+
+
+def test_the_passes_get_the_rows_that_are_trained_on_and_only_enough_others_to_fill_the_ranks(runs):
+    run = runs.thinned
+    for step in run.steps:
+        trained = set(map(identity, run.trained(step)))
+        keys = {row["key"] for row in run.rows("fresh", step) if identity(row) in trained}
+        for name in ("_compute_old_log_prob", "_compute_ref_log_prob"):
+            (event,) = run.events(name, step)
+            assert keys <= set(event["keys"]) and len(event["keys"]) < min(len(keys) + 8, 64)
+
+
+def test_trained_rows_have_the_models_log_probs_and_no_stand_ins(runs):
+    run, step = runs.thinned, runs.thinned.steps[-1]
+    initial = AutoModelForCausalLM.from_pretrained(run.model)
+    for row in run.trained(step):
+        born, _ = run.first_seen[identity(row)]
+        policy, live = reference.load(run.model, run.mini_batches(born)[0][0]["weights"]), run.live_tokens(row)
+        with torch.no_grad():
+            old, ref = (reference.response_log_probs(model, row)[live] for model in (policy, initial))
+        torch.testing.assert_close(row["old_log_probs"][live], old, atol=1e-4, rtol=0)
+        torch.testing.assert_close(row["ref_log_prob"][live], ref, atol=1e-4, rtol=0)
+    assert any(not torch.allclose(row["ref_log_prob"], row["old_log_probs"], atol=1e-2) for row in run.trained(step))
+
+
+def test_groups_are_counted_whole_and_prefixed_ones_are_thinned_too(runs):
+    run = runs.thinned
+    assert all(run.metrics[step]["ext/groups/complete"] == 8 for step in run.steps)
+    assert any(row["uid"] in run.prefixes and run.weight(row) > 1 for step in run.steps for row in run.trained(step))
