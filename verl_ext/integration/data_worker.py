@@ -123,7 +123,7 @@ class DataWorker:
         keys = [key for key, episode in plain.items() if episode.uid not in self._flat]
         for key, row in zip(keys, storage.read(keys, ["advantages"]), strict=True):
             values = row["advantages"].float().numpy()
-            if count := np.count_nonzero(values != 0):
+            if count := int(np.count_nonzero(values != 0)):
                 sums[key] = float(np.abs(values).sum()), count
         keys = [key for episode in episodes for key in episode.keys if key not in plain]
         for key, row in zip(keys, storage.read(keys, ["advantages", "response_mask"]), strict=True):

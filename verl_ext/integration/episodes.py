@@ -36,7 +36,7 @@ def read_episodes(tags: Mapping[str, Mapping[str, Any]], config: PrefixConfig) -
     finals = [keys[-1] for keys in outputs.values()]
     scores, extras = [], []
     for row in storage.read(finals, ["rm_scores", "extra_fields"]):
-        scores.append(float(row["rm_scores"].sum()) if "rm_scores" in row else math.nan)
+        scores.append(float(row["rm_scores"].float().numpy().sum()) if "rm_scores" in row else math.nan)
         extras.append(row.get("extra_fields") or {})
     has_loss = {key: extra.get(COLUMN, {}).get("has_loss") for key, extra in zip(finals, extras, strict=True)}
     unknown = [key for key in finals if has_loss[key] is None]

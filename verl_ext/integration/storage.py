@@ -14,7 +14,7 @@ from verl.utils.seqlen_balancing import calculate_workload
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 PARTITION = "train"
-_READ_BYTES = 16 << 20
+_READ_BYTES = 12 << 20
 _FIELDS_ADDED_BY_A_STEP = (
     "advantages",
     "entropy",
@@ -39,11 +39,16 @@ def episode_name(uid: str, session: int) -> str:
 
 
 def to_rows(data: TensorDict) -> list[dict[str, Any]]:
-    columns = {
-        name: column.tolist() if isinstance(column, NonTensorData | NonTensorStack) else column.unbind()
-        for name, column in data.items()
-    }
+    columns = {name: _cells(column) for name, column in data.items()}
     return [{name: column[row] for name, column in columns.items()} for row in range(len(data))]
+
+
+def _cells(column: Any) -> Sequence[Any]:
+    if isinstance(column, NonTensorData | NonTensorStack):
+        return column.tolist()
+    if column.is_nested and column.layout == torch.jagged and column.dim() == 2 and column.lengths() is None:
+        return column.values().split(column.offsets().diff().tolist())  # several times quicker than unbind
+    return column.unbind()
 
 
 def workloads(lengths: Mapping[str, int]) -> dict[str, int]:

@@ -69,7 +69,7 @@ class RolloutPool:
             return []
         is_taken = self._table[_LAST_DRAWN] == self._step
         wanted = int(self.config.ratio * self._fresh + 0.5) - len(self._drawn)
-        wanted = min(wanted, len(self.rollouts) - np.count_nonzero(is_taken))
+        wanted = min(wanted, len(self.rollouts) - int(np.count_nonzero(is_taken)))
         if not wanted:
             return []
         # Each rollout waits an exponential time whose rate is its priority. The first k to arrive are k successive
