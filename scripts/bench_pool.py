@@ -1,7 +1,9 @@
 """Times the pool's admit and draw beside two other prioritised buffers, each full at 30,000 items.
 
-pip install --no-deps --target build/peers trl==1.13.0 torchrl==0.13.3 tensordict==0.13.0 pyvers hoptorch
-PYTHONPATH=build/peers python scripts/bench_pool.py
+python3 -m venv build/peers && build/peers/bin/pip install torchrl==0.15.0 trl==1.13.0 pydantic requests
+PYTHONPATH=. build/peers/bin/python scripts/bench_pool.py
+
+The peers get an environment of their own, because torchrl needs another tensordict than verl does.
 
 All three hold the same Python objects, made beforehand, and no tensors. The peers do less: neither evicts by age or
 bytes, and torchrl draws with replacement.

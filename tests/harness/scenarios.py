@@ -257,9 +257,8 @@ class Scenarios:
         prepare(Options(str(source), data, instruction=""))
         reward = "reward.custom_reward_function"
         grading = [f"{reward}.path=pkg://verl_ext.tasks.math_reward", f"{reward}.name=compute_score"]
-        return dict(
-            overrides=self._recipe("qwen3_14b_math", "ext=thin_gate_decay", f"data.train_files={data}", *grading)
-        )
+        methods = ["ext=thin_gate_decay", f"{ROLLOUT}.calculate_log_probs=false"]  # skipped passes leave zeros
+        return dict(overrides=self._recipe("qwen3_14b_math", *methods, f"data.train_files={data}", *grading))
 
     @once
     def swe_recipe(self):
