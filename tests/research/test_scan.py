@@ -37,7 +37,9 @@ def test_a_hand_worked_run(scan, with_uid):
     assert "2 steps, 8 groups of 8, 64 rollouts" in counted and "37.5% (2 all failing, 1 all passing)" in counted
     assert "37.5% (1 very_hard, 1 hard, 0 easy, 1 very_easy)" in counted
     assert f"without signal: {400 / 1020:.1%}" in estimated and "tau_max=10: 220 rows" in estimated
-    assert "start from: +ext=both ext.skip_zero_advantage=true\n" in estimated
+    assert f"and thinned: {(2 + 8 + 4 + 2 + 8) / 64:.1%}" in estimated
+    assert "start from: +ext=none ext.skip_zero_advantage=true ext.majority_ratio=1\n" in estimated
+    assert "papers' methods: +ext=both ext.skip_zero_advantage=true\n" in estimated
     assert "3.jsonl is cut off at line 8" in estimated
 
 

@@ -1,4 +1,4 @@
-"""``verl-ext scan``: what the two methods would find in the rollouts that a stock run dumped."""
+"""``verl-ext scan``: what the methods would find in the rollouts that a stock run dumped."""
 
 import math
 from collections import Counter, defaultdict
@@ -109,6 +109,9 @@ def _tally(group: _Group, config: PrefixConfig, totals: Counter, sizes: Counter[
     totals.update(groups=1, rows=group.rows, tokens=group.response_tokens)
     totals[classify(count, config) if count.size >= 4 else None] += 1
     if len(set(group.scores.values())) > 1:
+        mean = sum(group.scores.values()) / count.size
+        above = sum(score > mean for score in group.scores.values())
+        totals["thinned rows"] += group.rows * 2 * min(above, count.size - above) / count.size
         totals["signal rows"] += group.rows
         totals["signal bytes"] += BYTES_PER_PROMPT_TOKEN * group.prompt_tokens
         totals["signal bytes"] += BYTES_PER_RESPONSE_TOKEN * group.response_tokens
@@ -137,16 +140,18 @@ def _summary(totals: Counter, group_size: int, has_tokenizer: bool, config: Pref
     yield f"  Groups that prefix sampling would take: {skewed / groups:.1%} ({buckets})"
     yield f"Estimated, for this policy, with tokens counted by {method}:"
     yield f"  Response tokens spent on groups without signal: {flat_share:.1%}"
+    yield f"  Rows left to train on, without those groups and thinned: {totals['thinned rows'] / totals['rows']:.1%}"
     # Jobs take the place of dataset prompts, and make no jobs themselves.
     yield f"  Prompts of a batch that would be prefixed: {min(skewed / (groups + skewed), config.max_share):.1%}"
     yield f"  Replay pool at tau_max={replay.tau_max}: {rows:,.0f} rows, {size / 2**20:,.1f} MiB"
     if not totals["signal rows"]:
         yield "No group has signal, so neither method has anything to work with."
         return
+    yield "Overrides to start from: +ext=none ext.skip_zero_advantage=true ext.majority_ratio=1"
     overrides = ["+ext=both" if skewed >= 0.05 * groups else "+ext=replay"]
     overrides += ["ext.prefix.sides=hard"] * (overrides == ["+ext=both"] and hard >= 0.9 * skewed)
     overrides += ["ext.skip_zero_advantage=true"] * (flat_share >= 0.2)
     overrides += [f"ext.replay.max_bytes={int(1.25 * size)}"] * (size > (replay.max_bytes or math.inf))
     if config.success_threshold != PrefixConfig().success_threshold:
         overrides.append(f"ext.prefix.success_threshold={config.success_threshold}")
-    yield f"Overrides to start from: {' '.join(overrides)}"
+    yield f"To try the papers' methods: {' '.join(overrides)}"
