@@ -27,7 +27,7 @@ class Policy:
     def __init__(self, model: Qwen3ForCausalLM) -> None:
         self._model, self._layer = model, model.model.layers[0]
         attention = self._layer.self_attn
-        inputs = self._layer.input_layernorm(model.model.embed_tokens.weight)
+        inputs = self._layer.input_layernorm(model.model.embed_tokens(torch.arange(len(VOCABULARY))))
         cos, sin = (part[0, :, None, None] for part in model.model.rotary_emb(inputs, torch.arange(CONTEXT)[None]))
         queries = attention.q_norm(attention.q_proj(inputs).view(-1, _HEADS, _HEAD_SIZE))
         keys = attention.k_norm(attention.k_proj(inputs).view(-1, _HEADS, _HEAD_SIZE))

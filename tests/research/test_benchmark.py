@@ -70,7 +70,7 @@ def test_every_arm_learns_and_counts_its_tokens(name, tmp_path):
     torch.manual_seed(0)
     new_model().save_pretrained(tmp_path)
     arm, task = ARMS[name], Task("coin", Coin, digits=(1, 1), turn_tokens=1, response_tokens=3, slips=(0, 0))
-    start, first, *_, last = loop.train(task, tmp_path, arm, 1e-3, seed=0, least=6, most=6)
+    start, first, *_, last = loop.train(task, tmp_path, arm, 1e-3, seed=0, least=12, most=12)
     assert last["score"] > start["score"] + 0.2
     if not arm.filter_groups:
         assert first["generated"] == 16 * (1 + 8 * 3)
