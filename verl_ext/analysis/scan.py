@@ -111,7 +111,7 @@ def _tally(group: _Group, config: PrefixConfig, totals: Counter, sizes: Counter[
     if len(set(group.scores.values())) > 1:
         mean = sum(group.scores.values()) / count.size
         above = sum(score > mean for score in group.scores.values())
-        totals["thinned rows"] += group.rows * 2 * min(above, count.size - above) / count.size
+        totals["thinned rows"] += round(group.rows * 2 * min(above, count.size - above) / count.size)
         totals["signal rows"] += group.rows
         totals["signal bytes"] += BYTES_PER_PROMPT_TOKEN * group.prompt_tokens
         totals["signal bytes"] += BYTES_PER_RESPONSE_TOKEN * group.response_tokens
