@@ -5,13 +5,13 @@ from harness.records import passed
 from transformers import AutoTokenizer
 
 
-@pytest.mark.parametrize("run", ["math_recipe", "swe_recipe"], indirect=True)
-def test_a_recipe_trains_a_step_and_saves(run):
+@pytest.mark.parametrize(("run", "has_replay"), [("math_recipe", True), ("swe_recipe", False)], indirect=["run"])
+def test_a_recipe_trains_a_step_and_saves(run, has_replay):
     metrics = run.metrics[1]
     assert metrics["actor/grad_norm"] > 0
     thinned = sum(2 * min(passes, 4 - passes) * metrics[f"ext/groups/passes/{passes}"] for passes in range(5))
     assert metrics["ext/rows/fresh"] == thinned > 0
-    assert metrics.get("ext/replay/pool_rows") == (thinned if run.config.ext.replay.enable else None)
+    assert metrics.get("ext/replay/pool_rows") == (thinned if has_replay else None)
     assert (run.checkpoints / "global_step_1" / "verl_ext" / "state.json").exists()
 
 
