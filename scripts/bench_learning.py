@@ -2,7 +2,7 @@
 
 python scripts/bench_learning.py tune       # each arm's best learning rate, on the tuning seeds
 python scripts/bench_learning.py report     # every arm, on other seeds, at that rate and at a low one
-python scripts/bench_learning.py trainer --arms grpo thin     # the same, through verl's real trainer
+python scripts/bench_learning.py trainer --arms grpo thin_gate     # the same, through verl's real trainer
 python scripts/bench_learning.py tables     # prints what has been run, and draws benchmarks.png
 
 Finished runs are kept in --out and not repeated. Delete them after changing the code.
