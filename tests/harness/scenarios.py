@@ -260,17 +260,30 @@ class Scenarios:
         methods = ["ext=thin_gate_decay", f"{ROLLOUT}.calculate_log_probs=false"]  # skipped passes leave zeros
         return dict(overrides=self._recipe("qwen3_14b_math", *methods, f"data.train_files={data}", *grading))
 
-    @once
-    def swe_recipe(self):
+    @functools.cached_property
+    def _bugs(self):
         source, data = self.lab.folder / "bugs.jsonl", self.lab.folder / "bugs.parquet"
         tasks = {name: repos.make_task(self.lab.folder / "repos", name).model_dump() for name in ("tags", "chunks")}
         source.write_text("".join(json.dumps({"problem_statement": f"{n} 2", **t}) + "\n" for n, t in tasks.items()))
         prepare(Options(str(source), data, instruction=""))
+        return data
+
+    def _swe_recipe(self, *overrides):
         sizes = ["data.train_batch_size=2", f"{ACTOR}.ppo_mini_batch_size=2", "data.max_response_length=1024"]
+        task = [f"data.train_files={self._bugs}", "algorithm.adv_estimator=rloo"]
         return dict(
-            overrides=self._recipe("qwen3_14b_swe", f"data.train_files={data}", "algorithm.adv_estimator=rloo", *sizes),
+            overrides=self._recipe("qwen3_14b_swe", *task, *sizes, *overrides),
             variables={"PROBE_SCRIPTED_POLICY": str(self.lab.model)},
         )
+
+    @once
+    def swe_recipe(self):
+        return self._swe_recipe()
+
+    @once
+    def no_sandboxes(self):
+        """These tasks have no image, so the backend refuses each of them."""
+        return dict(self._swe_recipe("ext.swe.backend=docker"), check=False)
 
 
 # The runs in which both methods train, from the start or from a checkpoint.

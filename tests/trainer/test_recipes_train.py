@@ -25,3 +25,10 @@ def test_the_math_reward_grades_in_verls_reward_worker(runs):
 
 def test_the_swe_recipe_is_graded_by_the_tasks_tests(runs):
     assert runs.swe_recipe.metrics[1]["ext/groups/passes/2"] == 2
+
+
+def test_the_swe_recipe_stops_if_no_sandbox_starts(runs):
+    run = runs.no_sandboxes
+    assert run.status == 1 and not run.steps
+    assert "needs tasks with an image" in run.log
+    assert "prompts crashed while step 1 waited for a batch" in run.log

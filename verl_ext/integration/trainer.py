@@ -66,6 +66,7 @@ class ExtTrainer(PPOTrainer):
         self.ext = preflight.check(config)
         self._own_seconds = 0.0
         self._optimizer_steps = 0
+        self._crashed_groups = 0
         super().__init__(config, *args, **kwargs)
         self._watch_dropped_groups()
         if RECORDS_VARIABLE in os.environ:
@@ -150,16 +151,28 @@ class ExtTrainer(PPOTrainer):
             if partition_id == storage.PARTITION:
                 with self._own_time():
                     rows = sampler.partitions[partition_id].items()
-                    self._collect({key: tag for key, tag in rows if key.partition("_")[0] in uids})
+                    tags = {key: tag for key, tag in rows if key.partition("_")[0] in uids}
+                    self._collect(tags)
+                self._count_crashed_groups(len(uids - {key.partition("_")[0] for key in tags}))
             clear_groups(partition_id, uids)  # type: ignore[misc]
 
         if clear_groups is not None:
             sampler._clear_groups = observe_and_clear
 
+    def _count_crashed_groups(self, count: int) -> None:
+        """verl replaces such groups without limit, so a job whose episodes all crash would hold its GPUs for ever."""
+        self._crashed_groups += count
+        if self._crashed_groups >= max(8 * self.config.data.train_batch_size, 64):
+            raise ExtError(
+                f"Every episode of {self._crashed_groups} prompts crashed while step {self.global_steps} waited for "
+                "a batch. The agent workers' errors are earlier in this log."
+            )
+
     def _collect(self, tags: dict[str, dict]) -> list[Episode]:
         return self._rollout_worker.collect(read_episodes(tags, self.ext.prefix))
 
     def _balance_batch(self, batch: KVBatchMeta, *args: Any, **kwargs: Any) -> KVBatchMeta:
+        self._crashed_groups = 0
         with self._own_time():
             self._episodes = self._collect(dict(zip(batch.keys, batch.tags, strict=True)))
             if self.ext.changes_updates:
