@@ -8,7 +8,7 @@
 #   generation             2 B x 14.8e9 / 2 in weights            14.8, and 41 for KV cache
 defaults:
   - ppo_trainer
-  - ext: thin
+  - ext: thin_gate
   - common: papers
   - task: math
   - layout: megatron

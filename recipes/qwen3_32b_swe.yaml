@@ -8,7 +8,7 @@
 #   generation             2 B x 32.8e9 / 4 in weights            16.4, and 40 for KV cache
 defaults:
   - ppo_trainer
-  - ext: thin
+  - ext: thin_gate
   - common: papers
   - task: swe
   - layout: megatron

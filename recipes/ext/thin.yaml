@@ -1,5 +1,5 @@
 # @package _global_
-# What needed the least compute in docs/benchmarks.md: skewed groups are thinned, and neither paper's method is on.
+# Skewed groups are thinned, and neither paper's method is on.
 defaults:
   - none
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Thinning, and prefix sampling for as long as it yields more signal than dataset prompts.
+# What won in docs/benchmarks.md: thinning, and prefix sampling while it yields more signal than dataset prompts.
 defaults:
   - thin
   - _self_
