@@ -40,7 +40,7 @@ class TallyLoop(AgentLoopBase):
         tokens, mask, log_probs, total, request_id = list(prompt), [], [], 0, uuid.uuid4().hex
         for turn in range(TARGET + 1):
             if self.habit == "rewrites" and turn == 1:
-                tokens[len(prompt)] = tokens[len(prompt) + 1]
+                tokens[len(prompt)] += 1
             calls = [
                 self.server_manager.generate(request_id, prompt_ids=tokens, sampling_params=sampling_params)
                 for _ in range(2 if self.habit == "concurrent" and turn == 0 else 1)
