@@ -9,7 +9,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--keep-runs", type=Path, help="keep the trainer's runs in this folder, and reuse those there")
-    parser.addoption("--slow", action="store_true", help="also run the cases that only repeat a check at more cost")
+    parser.addoption("--slow", action="store_true", help="also run the cases that don't fit in CI's time")
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import functools
 import json
 
 import pyarrow.parquet
+import pytest
 
 from harness import repos
 from harness.lab import HERE, TRAINING
@@ -25,6 +26,8 @@ COLOCATE = [
     f"{ROLLOUT}.agent.default_agent_loop=slow",
     "ext.replay.tau_max=3",
 ]
+# Each serves few tests for about a minute. Leaving them out keeps CI within its 40 minutes on two cores.
+SLOW_RUNS = {"to_stock", "more_ranks", "no_sandboxes"}
 
 
 def once(method):
@@ -38,6 +41,8 @@ def once(method):
             return None, error
 
     def get(self):
+        if method.__name__ in SLOW_RUNS and not self.slow:
+            pytest.skip(f"needs the run {method.__name__}: give --slow")
         run, error = outcome(self)
         if error:
             raise error
@@ -47,8 +52,9 @@ def once(method):
 
 
 class Scenarios:
-    def __init__(self, lab):
+    def __init__(self, lab, slow):
         self.lab = lab
+        self.slow = slow
 
     @once
     def one_rank(self):

@@ -11,8 +11,8 @@ def lab(runs_folder, tiny_model):
 
 
 @pytest.fixture(scope="session")
-def runs(lab):
-    return Scenarios(lab)
+def runs(lab, request):
+    return Scenarios(lab, slow=request.config.getoption("--slow"))
 
 
 @pytest.fixture
