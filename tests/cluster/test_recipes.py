@@ -44,7 +44,8 @@ def test_a_recipe_passes_the_check_with_its_engine_and_reward(check, recipe):
     assert f"Engine: megatron on {8 * int(nodes)} GPUs, {ranks} data-parallel ranks; vllm" in output
     function = "pkg://verl_ext.tasks.math_reward" if recipe.endswith("math") else "default function"
     assert f"Reward: naive manager, {function}" in output
-    assert "Methods: prefix sampling\n" in output and "Thinning: a group trains its minority, and up to 1 " in output
+    assert "Methods: prefix sampling\n" in output
+    assert "Thinning: a group trains its minority, and up to 1 times" in output
     assert "NOT CHECKED" not in output
 
 
