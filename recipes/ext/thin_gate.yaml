@@ -1,5 +1,5 @@
 # @package _global_
-# What won in docs/benchmarks.md: thinning, and prefix sampling while it yields more signal than dataset prompts.
+# The recipes' default: thinning, and prefix sampling for as long as it yields more signal than dataset prompts.
 defaults:
   - thin
   - _self_
