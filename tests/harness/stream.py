@@ -79,5 +79,6 @@ def digests(decisions):
 
 
 def comparable(metrics):
-    """All but the yields, whose definition has been corrected since the decisions were recorded."""
-    return {name: round(float(value), 9) for name, value in metrics.items() if not name.endswith("/yield")}
+    """All but the yields, whose definition has been corrected since the decisions were recorded, and newer ones."""
+    names = [name for name in metrics if not name.endswith("/yield") and not name.startswith("ext/tokens/")]
+    return {name: round(float(metrics[name]), 9) for name in names}

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from verl_ext.config import PrefixConfig
 from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prefix.cuts import Trajectory, can_cut, cut
-from verl_ext.core.prefix.gate import Work
 from verl_ext.core.prefix.scheduler import PrefixScheduler
+from verl_ext.core.records import Work
 from verl_ext.core.store import MemoryStore
 
 ratios = st.floats(0.01, 0.99)
@@ -52,7 +52,7 @@ group = partial(groups.group, STORE)
 
 def scheduler(seed=0, **settings):
     jobs = PrefixScheduler(PrefixConfig(**settings), 8, seed, STORE)
-    jobs.observe = partial(jobs.observe, work=Work())
+    jobs.observe = partial(jobs.observe, work=Work(set(), set()))
     return jobs
 
 

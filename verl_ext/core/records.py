@@ -80,6 +80,11 @@ class Episode:
     def key(self) -> str:
         return self.rows[-1].key
 
+    @property
+    def generated(self) -> int:
+        """How many tokens the policy sampled."""
+        return self.trace.tokens_generated if self.trace else sum(row.tokens for row in self.rows)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -188,6 +193,13 @@ class UpdatePlan:
         fresh, replayed = (sum(len(each.keys) for each in part) for part in (self.fresh, self.replayed))
         padding = len(self.places) - fresh - replayed
         return {"fresh": fresh, "replayed": replayed, "skipped": self.skipped, "padding": padding}
+
+
+class Work(NamedTuple):
+    """The fresh rows on which a step spent more than their generation."""
+
+    scored: set[str]
+    trained: set[str]
 
 
 class StepReport(NamedTuple):

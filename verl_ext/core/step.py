@@ -6,10 +6,21 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from verl_ext.config import ExtConfig
-from verl_ext.core.prefix.gate import Work
+from verl_ext.core.economy.price import count_tokens
 from verl_ext.core.prefix.scheduler import PrefixScheduler
 from verl_ext.core.prompts.queue import PromptQueue
-from verl_ext.core.records import Episode, Group, Prompt, Request, Rollout, Selection, Setup, StepReport, UpdatePlan
+from verl_ext.core.records import (
+    Episode,
+    Group,
+    Prompt,
+    Request,
+    Rollout,
+    Selection,
+    Setup,
+    StepReport,
+    UpdatePlan,
+    Work,
+)
 from verl_ext.core.stateful import Stateful
 from verl_ext.core.store import RowStore
 from verl_ext.core.update.layout import Grid
@@ -33,7 +44,8 @@ class TrainingStep:
 
     def begin(self, number: int) -> None:
         self._groups: list[Group] = []
-        self._scored: set[str] = set()
+        self.work = Work(set(), set())
+        """As planned. A trainer that passes over or trains on other rows says so here."""
         self._plans: list[UpdatePlan] = []
         self._rng = np.random.default_rng([self.ext.seed, 2, number])  # so a resume needs no state to thin alike
         self.scheduler.expire(number)
@@ -54,7 +66,7 @@ class TrainingStep:
     def select(self, groups: Sequence[Group]) -> Selection:
         """Skipping and thinning. The trainer then makes its passes, and computes advantages from whole groups."""
         selection = select(groups, self.ext, self.setup, self._rng)
-        self._scored.update(selection.scored)
+        self.work.scored.update(selection.scored)
         return selection
 
     def plan_update(self, selection: Selection, batch: Sequence[str | None], grid: Grid) -> UpdatePlan:
@@ -65,6 +77,7 @@ class TrainingStep:
             self.store.clear(self.pool.evict_all())
             replayed = []
         self._plans.append(lay_out(rollouts, replayed, selection, batch, grid, self.setup.workload))
+        self.work.trained.update(key for each in self._plans[-1].fresh for key in each.keys)
         return self._plans[-1]
 
     def newcomers(self, fresh: Iterable[Rollout]) -> list[Rollout]:
@@ -77,7 +90,7 @@ class TrainingStep:
         self.queue.settle(self._groups, self.store.unfinished)
         fresh = [each for plan in self._plans for each in plan.fresh]
         if self.ext.prefix.enable:
-            self.scheduler.observe(self._groups, Work(self._scored, {key for each in fresh for key in each.keys}))
+            self.scheduler.observe(self._groups, self.work)
         newcomers = self.newcomers(fresh)
         keys = [key for each in newcomers for key in each.keys]
         sizes = dict(zip(keys, self.store.sizes(keys), strict=True))
@@ -89,5 +102,7 @@ class TrainingStep:
         rows: Counter[str] = Counter()
         for plan in self._plans:
             rows.update(plan.counts)
-        sections: dict[str, dict] = {"rows": rows, **{name: part.metrics() for name, part in self.parts.items()}}
+        sections: dict[str, dict] = {name: part.metrics() for name, part in self.parts.items()}
+        tokens = count_tokens(self._groups, self.work, [each for plan in self._plans for each in plan.replayed])
+        sections |= {"rows": rows, "tokens": tokens._asdict()}
         return {f"ext/{name}/{key}": value for name, section in sections.items() for key, value in section.items()}

@@ -2,12 +2,12 @@
 
 import math
 from collections import deque
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from verl_ext.core.records import Group
+from verl_ext.core.records import Group, Work
 
 PROBE_SHARE = 0.05
 """A paused bucket still gets this share of its jobs, so that it can open again."""
@@ -15,13 +15,6 @@ WINDOW_STEPS, ENOUGH_GROUPS, STANDARD_ERRORS = 10, 16, 2
 GENERATION_SHARE = 0.5
 """Of a stock step's time. The rest is one forward pass for log-probs, and three for the update."""
 _BEFORE_ANY_GROUP = 0.125
-
-
-class Work(NamedTuple):
-    """The rows on which a step spent more than their generation."""
-
-    scored: Container[str] = ()
-    trained: Container[str] = ()
 
 
 class Sample(NamedTuple):

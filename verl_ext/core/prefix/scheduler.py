@@ -12,9 +12,9 @@ from verl_ext.config import PrefixConfig
 from verl_ext.core.prefix.buckets import Bucket, active_buckets, classify
 from verl_ext.core.prefix.controller import RatioController
 from verl_ext.core.prefix.cuts import Prefix, Trajectory, cut
-from verl_ext.core.prefix.gate import Sample, Work, Yield, sample
+from verl_ext.core.prefix.gate import Sample, Yield, sample
 from verl_ext.core.prefix.sources import read_trajectories, sources
-from verl_ext.core.records import Group, Prompt
+from verl_ext.core.records import Group, Prompt, Work
 from verl_ext.core.store import RowStore
 
 logger = logging.getLogger(__name__)

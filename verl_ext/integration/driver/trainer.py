@@ -22,7 +22,7 @@ from verl_ext.integration.driver import prompts, storage, updates
 from verl_ext.integration.driver.audit import FirstAppearances
 from verl_ext.integration.driver.checkpoint import Checkpointer
 from verl_ext.integration.driver.episodes import can_trust_notes, read_episodes, without_ungraded
-from verl_ext.integration.driver.passes import Passes, pass_grid, rows_to_pass
+from verl_ext.integration.driver.passes import Passes, bypasses_old_log_probs, pass_grid, rows_to_pass
 from verl_ext.integration.driver.patching import Proxy, wrapping
 from verl_ext.integration.driver.sampler import DroppedGroups
 from verl_ext.integration.driver.store import QueueStore
@@ -138,6 +138,9 @@ class ExtTrainer(PPOTrainer):
                 with_loss = {row.key for group in groups for each in group.episodes for row in each.rows if row.tokens}
                 keys = rows_to_pass(batch, self._selection.scored, with_loss, pass_grid(self.config, self._dp_size))
             self._passes = Passes(batch, keys)
+            self._step.work.scored.update(keys)
+            if bypasses_old_log_probs(self.config) and not self.use_reference_policy:
+                self._step.work.scored.clear()
         return batch
 
     def _get_required_batch_multiple(self, dp_size: int) -> int:
@@ -182,6 +185,7 @@ class ExtTrainer(PPOTrainer):
         mini_batches = len(batch) // (actor.ppo_mini_batch_size * self.config.actor_rollout_ref.rollout.n)
         self._optimizer_steps += mini_batches * actor.ppo_epochs
         if not self.ext.changes_updates:
+            self._step.work.trained.update(batch.keys)
             return super()._update_actor(batch, metrics)
         with self._own_time():
             like, self._store.fields = self._passes.template(batch)

@@ -1,0 +1,1 @@
+"""What a step costs, and what ``+ext=auto`` makes of that."""
