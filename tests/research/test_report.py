@@ -4,7 +4,8 @@ from html.parser import HTMLParser
 import pytest
 
 from verl_ext.analysis.advice import warnings_for
-from verl_ext.analysis.comparison import load_arms, table
+from verl_ext.analysis.arms import load_arms
+from verl_ext.analysis.comparison import table
 from verl_ext.analysis.evaluate import summarise
 from verl_ext.analysis.logs import read_metrics
 from verl_ext.analysis.scores import AesWeights, aes, mean_with_interval, pass_at_k
@@ -54,7 +55,7 @@ def test_eval_does_not_count_a_crash_as_a_failure():
     assert (scores["problems"], scores["crashed"], scores["mean_tokens"]) == (3, 6, 10)
 
 
-def test_time_to_the_baselines_peak_by_hand(tmp_path):
+def test_time_to_a_target_by_hand(tmp_path):
     replaying = {"length": 80, "ext/prefix/tokens_replayed": 80, "ext/prefix/tokens_generated": 240}
     runs = [
         write_run(tmp_path / "grpo.jsonl", [0.1, None, 0.3, None, 0.5, 0.4]),
@@ -62,12 +63,42 @@ def test_time_to_the_baselines_peak_by_hand(tmp_path):
         write_run(tmp_path / "ours-seed2.jsonl", [0.1, 0.2, 0.4, 0.6], **replaying),
         write_run(tmp_path / "ours-seed3.jsonl", [0.1, 0.3], **replaying),
     ]
-    rows = {row[0].strip(): row[1:] for row in table(load_arms(runs), "grpo", AesWeights())}
+    rows = {row[0].strip(): row[1:] for row in table(load_arms(runs, []), "grpo", AesWeights(), target=0.35)}
     assert rows[""] == ["grpo", "ours"] and rows["Mean, %"] == ["50.0", "50.0 ± 17.3"]
     assert rows["AES"] == ["0.000", "-0.067 ± 1.501"]  # of 0.8, 0.8 and -1.8
-    assert rows["Seeds that reach 50.0%"] == ["1 of 1", "2 of 3"]
-    assert rows["after steps"] == ["4.0", "2.0 ± 1.4"] and rows["after seconds"] == ["40", "20 ± 14"]
-    assert rows["after tokens"] == ["1,600", "480 ± 339"]
+    assert rows["Seeds that reach 35.0%"] == ["1 of 1", "2 of 3"]
+    # The baseline's 0.5 is smoothed to 0.4. Our seeds cross at steps 0.625 and 1.75.
+    assert rows["after steps"] == ["3.0", "1.2 ± 0.8"] and rows["after seconds"] == ["30", "12 ± 8"]
+    assert rows["after tokens"] == ["1,200", "285 ± 191"]
+
+
+def test_where_time_and_tokens_went_by_hand(tmp_path):
+    timings = {"timing_s/gen": 5, "timing_s/old_log_prob": 0.5, "timing_s/ref": 0.5, "timing_s/update_actor": 3}
+    counts = {"ext/tokens/generated": 2.5e6, "ext/tokens/scored": 300, "ext/tokens/trained": 200}
+    runs = [
+        write_run(tmp_path / "stock.jsonl", [0.1, 0.2], **timings),
+        write_run(tmp_path / "counted.jsonl", [0.1, 0.2], **counts),
+        write_run(tmp_path / "released.jsonl", [0.1, 0.2], **{"ext/rows/replayed": 2}),
+    ]
+    rows = {row[0].strip(): row[1:] for row in table(load_arms(runs, []), "stock", AesWeights())}
+    assert [rows[name][0] for name in ("generation", "log-probs", "update", "other")] == ["5.0", "1.0", "3.0", "1.0"]
+    assert rows["Tokens generated a step"] == ["400", "2.50M", "400"]
+    assert rows["Tokens trained a step"] == ["600", "200", "n/a"]
+
+
+@pytest.mark.parametrize(
+    ("scores", "extra", "best"),
+    [
+        ([-0.8, -0.5, -0.2], {}, "-0.2"),
+        ([0.5, 3.2, 7.5], {}, "7.5"),
+        ([0.1, 0.2, 0.4], {"critic/score/min": -1}, "0.4"),
+    ],
+)
+def test_a_reward_that_is_not_an_accuracy_has_no_percent_and_no_aes(tmp_path, scores, extra, best):
+    text = "".join(record(step, score, **extra) for step, score in enumerate(scores))
+    (tmp_path / "run.jsonl").write_text(text.replace("/acc/", "/reward/"))
+    rows = {row[0]: row[1:] for row in table(load_arms([str(tmp_path / "run.jsonl")], []), "run", AesWeights())}
+    assert rows["a"] == rows["Mean"] == [best] and "AES" not in rows and "%" not in str(rows)
 
 
 @pytest.mark.parametrize("joined", [False, True])

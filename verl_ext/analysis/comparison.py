@@ -1,87 +1,13 @@
-"""Compares runs with a baseline: the numbers of ``verl-ext report``."""
+"""Compares runs with a baseline: the table of ``verl-ext report``."""
 
-import re
 import statistics
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from verl_ext.analysis.logs import Metrics, read_metrics, series
+from verl_ext.analysis import curves, spending
+from verl_ext.analysis.curves import Arms
+from verl_ext.analysis.logs import Metrics, series
 from verl_ext.analysis.scores import AesWeights, aes
-from verl_ext.errors import ExtError
-
-_ACCURACY = re.compile(r"val-core/(.+)/(?:acc|reward)/mean@\d+")
-_SEED = re.compile(r"[-_.]?seed[-_=]?\d+", re.IGNORECASE)
-
-Arms = dict[str, list[Metrics]]
-"""name -> one run for each seed"""
-
-
-def load_arms(arguments: Sequence[str]) -> Arms:
-    """Each argument is PATH or NAME=PATH. Runs of one name, or whose names differ only in "seed3", are one arm."""
-    arms = defaultdict(list)
-    seen: dict[str, str] = {}
-    for argument in arguments:
-        name, _, location = ("", "", argument) if Path(argument).exists() else argument.partition("=")
-        path = Path(location or argument)
-        if not (metrics := read_metrics(path)):
-            raise ExtError(f"{path} holds no logged steps.")
-        if not name:
-            label = path.resolve().name.removesuffix(".jsonl")
-            label = (
-                f"{path.resolve().parent.name}/{label}"
-                if label in ("metrics", "log") or _SEED.fullmatch(label)
-                else label
-            )
-            if seen.setdefault(label, argument) != argument:
-                raise ExtError(f"{seen[label]} and {argument} would both be called {label}. Name them, as NAME=PATH.")
-            name = _SEED.sub("", label).removesuffix("/metrics").strip("/")
-        arms[name].append(metrics)
-    return dict(arms)
-
-
-def accuracies(values: Mapping[str, float]) -> dict[str, float]:
-    return {match[1]: value for name, value in values.items() if (match := _ACCURACY.fullmatch(name))}
-
-
-def shared_benchmarks(arms: Arms) -> list[str]:
-    """Those that every run has, so that all means are over the same."""
-    found = [{name for values in run.values() for name in accuracies(values)} for runs in arms.values() for run in runs]
-    return sorted(set.intersection(*found))
-
-
-def curve(run: Metrics, benchmarks: Sequence[str]) -> dict[int, float]:
-    """Mean accuracy at each validation."""
-    scores = {step: accuracies(values) for step, values in run.items()}
-    complete = {step: found for step, found in scores.items() if benchmarks and found.keys() >= set(benchmarks)}
-    return {step: statistics.fmean(found[name] for name in benchmarks) for step, found in complete.items()}
-
-
-def _generated_tokens(values: Mapping[str, float]) -> float:
-    """Response tokens of the trained batch, less the replayed ones, so that all runs are counted alike."""
-    response, prompt = values.get("response_length/mean", 0), values.get("prompt_length/mean", 0)
-    tokens = values.get("perf/total_num_tokens", 0) * response / (prompt + response or 1)
-    replayed = values.get("ext/prefix/tokens_replayed", 0)
-    return tokens * (1 - replayed / (replayed + values.get("ext/prefix/tokens_generated", 0) or 1))
-
-
-@dataclass(frozen=True)
-class Cost:
-    steps: int
-    tokens: float | None
-    seconds: float | None
-    """Both are None if the log lacks some of the steps."""
-
-
-def cost_to_reach(run: Metrics, benchmarks: Sequence[str], target: float) -> Cost | None:
-    step = next((step for step, score in curve(run, benchmarks).items() if score >= target - 1e-9), None)
-    if step is None:
-        return None
-    before = [run.get(each, {}) for each in range(1, step + 1)]
-    if not all("timing_s/step" in values for values in before):
-        return Cost(step, None, None)
-    return Cost(step, sum(map(_generated_tokens, before)), sum(values["timing_s/step"] for values in before))
 
 
 @dataclass(frozen=True)
@@ -95,49 +21,89 @@ class Peak:
 
 
 def peak(run: Metrics, benchmarks: Sequence[str]) -> Peak | None:
-    if not (scores := curve(run, benchmarks)):
+    if not (points := curves.curve(run, benchmarks)):
         return None
-    step, lengths = max(scores, key=scores.__getitem__), series(run, "response_length/mean")
+    step, lengths = curves.best_step(points), series(run, "response_length/mean")
     near = [length for each, length in lengths.items() if step - 5 < each <= max(step, 1)]
-    return Peak(accuracies(run[step]), scores[step], statistics.fmean(near) if near else None)
+    return Peak(curves.scores(run[step]), points[step], statistics.fmean(near) if near else None)
 
 
 def spread(values: Sequence[float | None], form: str) -> str:
-    known = [value for value in values if value is not None]
+    """Six digits are kept, so that a log of 32-bit floats rounds as the others do."""
+    known = [float(f"{value:.6g}") for value in values if value is not None]
     if not known:
         return "n/a"
-    return format(statistics.fmean(known), form) + (f" ± {statistics.stdev(known):{form}}" if len(known) > 1 else "")
+    mean, unit = statistics.fmean(known), ""
+    if mean >= 1e6:
+        known, mean, form, unit = [value / 1e6 for value in known], mean / 1e6, ",.2f", "M"
+    return f"{mean:{form}}{unit}" + (f" ± {statistics.stdev(known):{form}}{unit}" if len(known) > 1 else "")
 
 
-def table(arms: Arms, baseline: str, weights: AesWeights) -> list[list[str]]:
+def target_of(arms: Arms, baseline: str, given: float | None) -> float | None:
+    benchmarks = curves.shared_benchmarks(arms)
+    found = [curves.curve(run, benchmarks) for run in arms[baseline]]
+    return given if given is not None or not all(found) else curves.target_of(found)
+
+
+def show_score(score: float, is_accuracy: bool) -> str:
+    return f"{score:.1%}" if is_accuracy else f"{score:.4g}"
+
+
+def table(arms: Arms, baseline: str, weights: AesWeights, target: float | None = None) -> list[list[str]]:
     """One column for each arm, and the names first."""
-    benchmarks = shared_benchmarks(arms)
-    peaks = {name: [each for run in runs if (each := peak(run, benchmarks))] for name, runs in arms.items()}
     rows = [["", *arms], ["Seeds", *(str(len(runs)) for runs in arms.values())]]
     rows.append(["Steps logged", *(spread([max(run) for run in runs], ".0f") for runs in arms.values())])
-    if not peaks[baseline]:
-        return rows
-    for benchmark in benchmarks:
-        cells = (spread([100 * each.by_benchmark[benchmark] for each in peaks[name]], ".1f") for name in arms)
-        rows.append([f"{benchmark}, %", *cells])
-    rows.append(["Mean, %", *(spread([100 * each.mean for each in peaks[name]], ".1f") for name in arms)])
-    rows.append(["Response tokens", *(spread([each.length for each in peaks[name]], ",.1f") for name in arms)])
+    if curves.shared_benchmarks(arms) and (target := target_of(arms, baseline, target)) is not None:
+        rows += [*_score_rows(arms, baseline, weights), *_cost_rows(arms, target)]
+    return rows + list(_spending_rows(arms))
 
-    target = statistics.fmean(each.mean for each in peaks[baseline])
-    base_length = statistics.fmean([each.length for each in peaks[baseline] if each.length] or [0])
 
-    def score(each: Peak) -> float | None:
-        return (
-            aes(each.mean, each.length, target, base_length, weights)
-            if each.length and target and base_length
-            else None
-        )
+def _score_rows(arms: Arms, baseline: str, weights: AesWeights) -> Iterator[list[str]]:
+    benchmarks = curves.shared_benchmarks(arms)
+    peaks = {name: [each for run in runs if (each := peak(run, benchmarks))] for name, runs in arms.items()}
 
-    rows.append(["AES", *(spread([score(each) for each in peaks[name]], ".3f") for name in arms)])
-    costs = {
-        name: [cost for run in runs if (cost := cost_to_reach(run, benchmarks, target))] for name, runs in arms.items()
-    }
-    rows.append([f"Seeds that reach {target:.1%}", *(f"{len(costs[name])} of {len(arms[name])}" for name in arms)])
-    for field, label, form in (("steps", "steps", ".1f"), ("tokens", "tokens", ",.0f"), ("seconds", "seconds", ",.0f")):
-        rows.append([f"  after {label}", *(spread([getattr(c, field) for c in costs[name]], form) for name in arms)])
-    return rows
+    def row(label: str, about: Sequence[str], scores: Sequence[Sequence[float]]) -> list[str]:
+        if curves.are_accuracies(arms, about):
+            return [f"{label}, %", *(spread([100 * score for score in each], ".1f") for each in scores)]
+        return [label, *(spread(each, ".4g") for each in scores)]
+
+    for name in benchmarks:
+        yield row(name, [name], [[each.by_benchmark[name] for each in found] for found in peaks.values()])
+    yield row("Mean", benchmarks, [[each.mean for each in found] for found in peaks.values()])
+    yield ["Response tokens", *(spread([each.length for each in found], ",.1f") for found in peaks.values())]
+    if curves.are_accuracies(arms, benchmarks):
+        accuracy = statistics.fmean([each.mean for each in peaks[baseline]] or [0])
+        length = statistics.fmean([each.length for each in peaks[baseline] if each.length] or [0])
+
+        def score(each: Peak) -> float | None:
+            is_defined = accuracy and length
+            return aes(each.mean, each.length, accuracy, length, weights) if each.length and is_defined else None
+
+        yield ["AES", *(spread([score(each) for each in found], ".3f") for found in peaks.values())]
+
+
+def _cost_rows(arms: Arms, target: float) -> Iterator[list[str]]:
+    benchmarks = curves.shared_benchmarks(arms)
+
+    def arrivals(runs: Sequence[Metrics]) -> Iterator[tuple[Metrics, float]]:
+        for run in runs:
+            if (points := curves.curve(run, benchmarks)) and (found := curves.crossing(points, target)):
+                yield run, found.step
+
+    reached = [list(arrivals(runs)) for runs in arms.values()]
+    counts = (f"{len(found)} of {len(runs)}" for found, runs in zip(reached, arms.values(), strict=True))
+    yield [f"Seeds that reach {show_score(target, curves.are_accuracies(arms, benchmarks))}", *counts]
+    yield ["  after steps", *(spread([step for _, step in found], ".1f") for found in reached)]
+    for label, measure in (("tokens", spending.tokens("generated")), ("seconds", spending.seconds)):
+        totals = ([spending.total_until(run, measure, step) for run, step in found] for found in reached)
+        yield [f"  after {label}", *(spread(each, ",.0f") for each in totals)]
+
+
+def _spending_rows(arms: Arms) -> Iterator[list[str]]:
+    measures: list[tuple[str, spending.Measure, str]] = [("Seconds a step", spending.seconds, ",.1f")]
+    measures += [(f"  {name}", spending.phase(name), ",.1f") for name in (*spending.PHASES, "other")]
+    measures += [(f"Tokens {kind} a step", spending.tokens(kind), ",.0f") for kind in spending.TOKENS]
+    for label, measure, form in measures:
+        cells = [spread([spending.per_step(run, measure) for run in runs], form) for runs in arms.values()]
+        if set(cells) != {"n/a"}:
+            yield [label, *cells]

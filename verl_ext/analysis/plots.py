@@ -9,9 +9,10 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter, StrMethodFormatter
 
-from verl_ext.analysis.comparison import Arms, curve, shared_benchmarks
+from verl_ext.analysis import spending
+from verl_ext.analysis.curves import Arms, are_accuracies, curve, shared_benchmarks, smooth
 from verl_ext.analysis.logs import Metrics, series
 from verl_ext.core.prefix.buckets import Bucket
 
@@ -19,9 +20,10 @@ Lines = Mapping[str, Sequence[Mapping[int, float]]]
 """label -> one curve for each seed"""
 _PASSES = "ext/groups/passes/"
 _MAX_POINTS = 100
+_SHADES = ("#27435f", "#e0b04c", "#5fa8a0", "#c3c9d1")  # none is an arm's colour
 
 
-def figures(arms: Arms) -> Iterator[tuple[str, str, bytes]]:
+def figures(arms: Arms, target: float | None) -> Iterator[tuple[str, str, bytes]]:
     """(section, title, image), leaving out those that the logs have no data for."""
 
     def by_arm(name: str) -> Lines:
@@ -29,7 +31,12 @@ def figures(arms: Arms) -> Iterator[tuple[str, str, bytes]]:
 
     benchmarks = shared_benchmarks(arms)
     accuracy = {arm: [curve(run, benchmarks) for run in runs] for arm, runs in arms.items()}
-    yield from _lines("Learning", "Validation accuracy, mean of benchmarks", accuracy, percent=True)
+    percent = are_accuracies(arms, benchmarks)
+    yield from _against_time(arms, benchmarks, target, percent)
+    phases = {name: spending.phase(name) for name in (*spending.PHASES, "other")}
+    yield from _bars("Seconds a step", arms, phases, stacked=True)
+    yield from _bars("Tokens a step", arms, {kind: spending.tokens(kind) for kind in spending.TOKENS}, stacked=False)
+    yield from _lines("Learning", "Validation score, mean of benchmarks", accuracy, percent=percent)
     yield from _lines("Learning", "Training score, prefixed groups included", by_arm("critic/score/mean"))
     yield from _lines("Learning", "Valid groups in a step", by_arm("ext/groups/valid"))
     yield from _histogram(arms)
@@ -39,6 +46,56 @@ def figures(arms: Arms) -> Iterator[tuple[str, str, bytes]]:
         for name, title in (("pass_rate", "Pass rate"), ("ratio", "Prefix ratio"), ("no_signal_share", "No signal")):
             lines = {each.value: [series(run, f"ext/prefix/{each.value}/{name}") for run in runs] for each in Bucket}
             yield from _lines(f"Prefix buckets of {arm}", title, lines, percent=True)
+
+
+def _against_time(
+    arms: Arms, benchmarks: Sequence[str], target: float | None, percent: bool
+) -> Iterator[tuple[str, str, bytes]]:
+    timed = []
+    for colour, (arm, runs) in enumerate(arms.items()):
+        for run in runs:
+            points = curve(run, benchmarks)
+            if points and (totals := spending.running_total(run, spending.seconds, max(points))) is not None:
+                timed.append((arm, f"C{colour}", totals[list(points)], points))
+    if not timed:
+        return
+    longest = max(times[-1] for _, _, times, _ in timed)
+    unit, size = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 300 else ("seconds", 1)
+    axes, handles = _axes(), {}
+    for arm, shade, times, points in timed:
+        axes.plot(times / size, list(points.values()), ".", color=shade, markersize=3, alpha=0.4)
+        (handles[arm],) = axes.plot(times / size, list(smooth(points).values()), color=shade, linewidth=1.2)
+    if target is not None:
+        axes.axhline(target, color="grey", linestyle=":")
+    axes.set_xlabel(f"{unit} of training")
+    if percent:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    title = "Score against wall time: each seed, smoothed, and the target"
+    yield "Cost", title, _render(axes, list(handles.values()), list(handles))
+
+
+def _bars(
+    title: str, arms: Arms, measures: Mapping[str, spending.Measure], stacked: bool
+) -> Iterator[tuple[str, str, bytes]]:
+    def mean(runs: Sequence[Metrics], measure: spending.Measure) -> float:
+        return float(np.mean([each for run in runs if (each := spending.per_step(run, measure)) is not None] or [0]))
+
+    values = np.array([[mean(runs, measure) for runs in arms.values()] for measure in measures.values()])
+    if not values.any():
+        return
+    axes, places, height = _axes(), np.arange(len(arms)), 0.7 / len(measures)
+    for index, (row, shade) in enumerate(zip(values, _SHADES, strict=False)):
+        if stacked:
+            axes.barh(places, row, 0.6, left=values[:index].sum(axis=0), color=shade)
+        else:
+            axes.barh(places - 0.35 + (index + 0.5) * height, row, height, color=shade)
+    axes.set_yticks(places, map(_short, arms), parse_math=False)
+    axes.set_ylim(len(arms) - 0.5, -0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}") if stacked else EngFormatter(sep=""))
+    axes.grid(False, axis="y")
+    axes.set_axisbelow(True)
+    yield "Cost", title, _render(axes, list(axes.containers), list(measures))
 
 
 def _lines(section: str, title: str, lines: Lines, percent: bool = False) -> Iterator[tuple[str, str, bytes]]:
@@ -98,10 +155,14 @@ def _axes() -> Axes:
     return axes
 
 
+def _short(label: str) -> str:
+    return label if len(label) <= 24 else f"…{label[-23:]}"
+
+
 def _render(axes: Axes, handles: list, labels: list[str]) -> bytes:
     image = io.BytesIO()
     with matplotlib.rc_context({"text.parse_math": False}):  # a run's name is not a formula
-        labels = [f" {label if len(label) <= 24 else '…' + label[-23:]}" for label in labels]
+        labels = [f" {_short(label)}" for label in labels]
         axes.figure.legend(handles, labels, loc="outside upper center", frameon=False, ncols=2, fontsize="small")
         axes.figure.savefig(image, format="png", dpi=130)  # type: ignore[union-attr]
     return image.getvalue()

@@ -1,16 +1,21 @@
-"""``verl-ext report``: a table in the terminal, and one self-contained page."""
+"""``verl-ext report``: a verdict and a table in the terminal, and one self-contained page."""
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from html import escape
 from itertools import groupby
 from pathlib import Path
 
-from verl_ext.analysis import comparison
+from verl_ext.analysis import comparison, curves
 from verl_ext.analysis.advice import warnings_for
+from verl_ext.analysis.arms import load_arms
+from verl_ext.analysis.curves import Arms
+from verl_ext.analysis.pages import check_name, write_page
 from verl_ext.analysis.plots import figures
 from verl_ext.analysis.scores import AesWeights
 from verl_ext.analysis.terminal import print_table, printable
+from verl_ext.analysis.verdict import judge
 from verl_ext.errors import ExtError
 
 _STYLE = """
@@ -19,44 +24,75 @@ h1 { font-size: 1.5rem; } h2 { font-size: 1.15rem; margin: 1.8rem 0 .5rem; overf
 .scroll { overflow-x: auto; } table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .2rem 1rem; border-bottom: 1px solid #dde2e8; text-align: right; white-space: pre; }
 th:first-child { text-align: left; font-weight: 400; padding-left: 0; }
+.verdict { font-size: 1.1rem; max-width: 56rem; margin: .4rem 0; overflow-wrap: anywhere; }
+.verdict + .scroll { margin-top: 1.4rem; }
 .note { color: #566170; max-width: 50rem; }
 .warning { background: #fff6e0; border-left: 4px solid #d99100; padding: .4rem .8rem; margin: .4rem 0; }
-.figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(17rem, 1fr)); gap: 1rem; }
+.figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(22rem, 1fr)); gap: 1rem; }
 figure { margin: 0; display: grid; align-content: space-between; }
 figcaption { font-weight: 600; font-size: .85rem; } img { width: 100%; }
 """
 
 
-def run_report(arguments: Sequence[str], out: Path, baseline: str | None, weights: AesWeights) -> None:
-    arms = comparison.load_arms(arguments)
+@dataclass(frozen=True)
+class Report:
+    verdicts: list[tuple[str, str]]
+    """Each arm's name, and its sentence."""
+    rows: list[list[str]]
+    note: str
+    warnings: list[str]
+
+
+def run_report(
+    arguments: Sequence[str], out: Path, baseline: str | None, weights: AesWeights, target: float | None = None
+) -> None:
+    report = write_report(arguments, out, baseline, weights, target)
+    print("\n".join(printable(f"{name}: {text}") for name, text in report.verdicts))
+    print_table(report.rows)
+    print("\n".join(map(printable, [report.note, *(f"Warning: {text}" for text in report.warnings), f"Page: {out}"])))
+
+
+def write_report(
+    arguments: Sequence[str], out: Path, baseline: str | None, weights: AesWeights, target: float | None = None
+) -> Report:
+    check_name(out)
+    warnings: list[str] = []
+    arms = load_arms(arguments, warnings)
     baseline = next(iter(arms)) if baseline is None else baseline
     if baseline not in arms:
         raise ExtError(f"--baseline {baseline} is none of the runs: {', '.join(arms)}.")
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise ExtError(f"--out {out} must end in .html.")
-    rows = comparison.table(arms, baseline, weights)
-    warnings = [
-        f"{name}{f', run {index}' if len(runs) > 1 else ''}: {text}"
-        for name, runs in arms.items()
-        for index, run in enumerate(runs, start=1)
-        for text in warnings_for(run)
-    ]
-    if not comparison.shared_benchmarks(arms):
-        warnings.append("The runs share no validation benchmark, so accuracy is not compared. Set trainer.test_freq.")
+    benchmarks = curves.shared_benchmarks(arms)
+    if target is not None and target > 1 and benchmarks and curves.are_accuracies(arms, benchmarks):
+        raise ExtError(f"--target {target:g} is above 1, and the scores are accuracies. Write 45% as 0.45.")
+    role = "is the baseline." if len(arms) > 1 else "is the only arm, so there is no verdict. Add a baseline's runs."
+    verdicts = [(name, each.text) for name, each in judge(arms, baseline, target).items()] + [(baseline, role)]
     note = (
-        f"Each run is shown at its best validation, as the mean ± standard deviation over seeds. AES and the target "
-        f"to reach are those of the baseline, {baseline}. Costs are averaged over the seeds that reach it."
+        "Each run's scores are those of its best validation, as the mean ± standard deviation over seeds. Costs are "
+        "averaged over the seeds whose smoothed curve reaches the target. "
     )
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(_page(rows, note, warnings, figures(arms)), encoding="utf-8")
-    except OSError as error:
-        raise ExtError(f"Can't write {out}: {error.strerror}.") from None
-    print_table(rows)
-    print("\n".join(map(printable, [note, *(f"Warning: {text}" for text in warnings), f"Page: {out}"])))
+    if target is None:
+        note += f"The target is {curves.SHARE_OF_GAIN:.0%} of the way to the peak that every seed of {baseline} has. "
+    note += "A verdict's range is a 95% interval."
+    report = Report(verdicts, comparison.table(arms, baseline, weights, target), note, [*warnings, *_warnings(arms)])
+    write_page(out, [_page(report, figures(arms, comparison.target_of(arms, baseline, target)))])
+    return report
 
 
-def _page(rows: list[list[str]], note: str, warnings: list[str], images: Iterable[tuple[str, str, bytes]]) -> str:
+def _warnings(arms: Arms) -> Iterator[str]:
+    shared = curves.shared_benchmarks(arms)
+    for name, runs in arms.items():
+        for index, run in enumerate(runs, start=1):
+            found = list(warnings_for(run))
+            if shared and (others := curves.benchmarks_of(run).difference(shared)):
+                found.append(f"Not every run has {', '.join(sorted(others))}, so the scores leave that out.")
+            if missing := [step for step in range(1, max(run) + 1) if "timing_s/step" not in run.get(step, ())]:
+                found.append(f"{len(missing)} of its {max(run)} steps have no timing, from step {missing[0]} on.")
+            yield from (f"{name}{f', run {index}' if len(runs) > 1 else ''}: {text}" for text in found)
+    if not shared:
+        yield "The runs share no validation benchmark, so accuracy is not compared. Set trainer.test_freq."
+
+
+def _page(report: Report, images: Iterable[tuple[str, str, bytes]]) -> str:
     def cells(row: list[str], tag: str) -> str:
         return f"<tr><th>{escape(row[0])}</th>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in row[1:])}</tr>"
 
@@ -64,11 +100,12 @@ def _page(rows: list[list[str]], note: str, warnings: list[str], images: Iterabl
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; """,
         f"""style-src 'unsafe-inline'"><title>verl-ext report</title><style>{_STYLE}</style><h1>verl-ext report</h1>""",
-        f'<div class="scroll"><table>{cells(rows[0], "th")}',
-        *(cells(row, "td") for row in rows[1:]),
+        *(f'<p class="verdict"><b>{escape(name)}</b>: {escape(text)}</p>' for name, text in report.verdicts),
+        f'<div class="scroll"><table>{cells(report.rows[0], "th")}',
+        *(cells(row, "td") for row in report.rows[1:]),
         "</table></div>",
-        f'<p class="note">{escape(note)} Bands in the plots span the seeds.</p>',
-        *(f'<p class="warning">{escape(text)}</p>' for text in warnings),
+        f'<p class="note">{escape(report.note)} Bands in the plots span the seeds.</p>',
+        *(f'<p class="warning">{escape(text)}</p>' for text in report.warnings),
     ]
     for section, members in groupby(images, key=lambda image: image[0]):
         parts.append(f'<h2>{escape(section)}</h2><div class="figures">')

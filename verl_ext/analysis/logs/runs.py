@@ -1,0 +1,144 @@
+"""Finds the logs that a path names, and tells separate runs from the restarts of one."""
+
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from verl_ext.analysis.logs import console, event_files, file_logger, tables, wandb_files
+from verl_ext.analysis.logs.metrics import Metrics, Part, join
+from verl_ext.data.formats import uncompressed
+from verl_ext.data.readers import local_files
+from verl_ext.errors import ExtError
+
+SEED = re.compile(r"[-_.]?seed[-_=]?\d+", re.IGNORECASE)
+_COUNTER = re.compile(r"part|restart|resumed?|[-_.\s\d()]", re.IGNORECASE)
+_LAUNCHERS_PART = re.compile(r"part-\d+")
+
+
+class _Kind(NamedTuple):
+    title: str
+    names: str
+    """A pattern for its files' names."""
+    read: Callable[[Path], list[Part]]
+    is_log: Callable[[Path], bool] = lambda path: True
+
+
+_FILE = _Kind("verl's file logger", r".*\.(jsonl|ndjson|json)", file_logger.read, file_logger.is_log)
+_EVENTS = _Kind("TensorBoard", r".*tfevents.*", event_files.read)
+_CONSOLE = _Kind("the console", r".*\.(out|log|txt|err)|log|stdout", console.read)
+_WANDB = _Kind("Weights & Biases", r".*\.wandb", wandb_files.read)
+_TABLES = _Kind("CSV exports", r".*\.(csv|tsv)", tables.read, tables.is_log)
+_KINDS = (_FILE, _WANDB, _EVENTS, _CONSOLE, _TABLES)
+"""In the order of preference, for a folder that has several."""
+
+
+@dataclass
+class Run:
+    name: str
+    """The experiment's name if its log holds that, and else its place below the path that was given, or ""."""
+    metrics: Metrics
+    parts: list[Path]
+
+
+def natural_order(path: Path) -> list[int | str]:
+    """``slurm.jsonl``, ``slurm-2.jsonl``, ``slurm-10.jsonl``."""
+    name = path if "tfevents" in path.name else uncompressed(path).with_suffix("")
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(name))]
+
+
+def find_runs(path: Path, notes: list[str]) -> list[Run]:
+    """The runs in a file or below a folder. ``notes`` gets whatever was left out or joined."""
+    kind, parts = _read_folder(path, notes) if path.is_dir() else _read_file(path)
+    chains: list[list[Part]] = []
+    for part in parts:
+        earlier = [chain for chain in chains if _family(chain[0], kind) == _family(part, kind)]
+        if not part.records:
+            notes += part.notes()
+        elif earlier and (part.is_resumed or kind is _EVENTS or _LAUNCHERS_PART.fullmatch(_stem(part.path))):
+            earlier[-1].append(part)
+        else:
+            chains.append([part])
+    runs = [Run(_name(chain, path, kind), join(chain, notes), [part.path for part in chain]) for chain in chains]
+    for chain in chains:
+        if len(chain) > 1 and kind is not _EVENTS and not _LAUNCHERS_PART.fullmatch(_stem(chain[-1].path)):
+            starts = ", ".join(f"{part.path.name} from step {part.records[0][0]}" for part in chain)
+            notes.append(f"{path}: these are read as restarts of one run: {starts}.")
+    return runs
+
+
+def read_metrics(path: Path) -> Metrics:
+    """One run, from a log, or from a folder that holds one log for each restart."""
+    runs = find_runs(path, [])
+    if len(runs) > 1:
+        raise ExtError(f"{path} holds {len(runs)} runs: {', '.join(run.name for run in runs)}. Name one of them.")
+    return runs[0].metrics if runs else {}
+
+
+def _read_file(path: Path) -> tuple[_Kind, list[Part]]:
+    with _explaining_errors(path):
+        kind = _kind_by_name(path) or _CONSOLE
+        if kind is _CONSOLE and file_logger.is_log(path):
+            kind = _FILE
+        return kind, kind.read(path)
+
+
+def _read_folder(folder: Path, notes: list[str]) -> tuple[_Kind, list[Part]]:
+    """Only one kind is read, because a run that has several loggers would otherwise count as several seeds."""
+    # W&B's latest-run is a link to another of its folders.
+    files = [each for each in local_files(str(folder)) if "latest-run" not in each.relative_to(folder).parts]
+    found: dict[_Kind, list[Path]] = {kind: [] for kind in _KINDS}
+    for path in filter(Path.is_file, files):
+        with _explaining_errors(path):
+            if (kind := _kind_by_name(path)) and kind.is_log(path):
+                found[kind].append(path)
+    for kind in _KINDS:
+        parts = [part for path in sorted(found.pop(kind), key=natural_order) for part in _read(kind, path)]
+        if any(part.records for part in parts):
+            if others := [other.title for other, paths in found.items() if paths and other is not _CONSOLE]:
+                notes.append(f"{folder}: read the logs of {kind.title}, and not those of {' or '.join(others)}.")
+            return kind, tables.merge(parts) if kind is _TABLES else parts
+    return _FILE, []
+
+
+def _read(kind: _Kind, path: Path) -> list[Part]:
+    with _explaining_errors(path):
+        return kind.read(path)
+
+
+def _kind_by_name(path: Path) -> _Kind | None:
+    return next((kind for kind in _KINDS if re.fullmatch(kind.names, uncompressed(path).name.lower())), None)
+
+
+@contextmanager
+def _explaining_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        raise ExtError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _stem(path: Path) -> str:
+    return uncompressed(path).stem
+
+
+def _family(part: Part, kind: _Kind) -> object:
+    """What the parts of one run have in common: a name, or a folder and a file's name but for a counter."""
+    if part.name:
+        return part.name
+    stem = "" if kind is _EVENTS else _stem(part.path)
+    return part.path.parent, SEED.findall(stem), _COUNTER.sub("", stem)
+
+
+def _name(chain: Sequence[Part], root: Path, kind: _Kind) -> str:
+    first = chain[0]
+    if first.name or not root.is_dir():
+        return first.name or ""
+    place = first.path.relative_to(root)
+    stem = _stem(place)
+    is_nameless = kind is _EVENTS or stem in ("metrics", "log") or _LAUNCHERS_PART.fullmatch(stem)
+    return "/".join(place.parent.parts if is_nameless else (*place.parent.parts, stem))
