@@ -72,7 +72,7 @@ def _report(options: argparse.Namespace) -> None:
     from verl_ext.analysis.report import run_report
     from verl_ext.analysis.scores import AesWeights
 
-    run_report(options.runs, options.out, options.baseline, AesWeights(*options.aes_weights))
+    run_report(options.runs, options.out, options.baseline, AesWeights(*options.aes_weights), options.target)
 
 
 def _scan(options: argparse.Namespace) -> None:
@@ -127,9 +127,10 @@ def _parser() -> argparse.ArgumentParser:
     add("-k", type=_positive, help="samples for each problem (the recipe's, or else 8)")
     add("--out", type=Path, default=Path("verl-ext-eval"), help="folder for results (%(default)s)")
 
-    add = command("report", _report, "compare runs, from the logs of verl's file logger")
-    add("runs", metavar="[NAME=]RUN", nargs="+", help="a log, or a folder of its parts; runs of one name are seeds")
+    add = command("report", _report, "say whether an arm learned sooner, from file, console, TensorBoard or W&B logs")
+    add("runs", metavar="[NAME=]RUN", nargs="+", help="a log, or a folder of logs; runs of one name are seeds")
     add("--baseline", help="the name to compare with (default: the first)")
+    add("--target", type=number, metavar="SCORE", help="the score to reach (default: the baseline's smoothed peak)")
     add("--aes-weights", type=number, nargs=3, default=[1, 3, 5], metavar=("LENGTH", "GAIN", "LOSS"), help="(1 3 5)")
     add("--out", type=Path, default=Path("report.html"), help="the page to write (%(default)s)")
 
@@ -151,7 +152,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.overrides = [*(f"{flag}={value}" for flag, value in flags.items()), *rest]
         if options.overrides and "cpu" not in options:
             parser.error(f"unrecognized arguments: {' '.join(options.overrides)}")
-        return options.run(options) or 0
+        status = options.run(options) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as under `| head`. Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except ExtError as error:
         print(f"verl-ext: {error}", file=sys.stderr)
         return 1
