@@ -52,7 +52,7 @@ def megatron_gradients(engine):
     parameters = [parameter for chunk in engine.module for parameter in chunk.parameters()]
     weights = [parameter.data for parameter in parameters]
     for parameter in parameters:
-        parameter.data = parameter.main_grad.clone()
+        parameter.data = parameter.main_grad.to(parameter.dtype, copy=True)  # another type would drop Megatron's hooks
     export = engine.bridge.export_weights if engine.vanilla_bridge else engine.bridge.export_hf_weights
     gradients = {name: value.detach().clone() for name, value in export(engine.module)}
     for parameter, weight in zip(parameters, weights, strict=True):
@@ -74,8 +74,21 @@ def fsdp_gradients(engine):
     return {name: parameter.grad.full_tensor().clone() for name, parameter in engine.module.named_parameters()}
 
 
-def run_rank(folder, name, layout, rank, job):
+def gradient_error(found, expected):
+    found, expected = (torch.cat([each[name].flatten() for name in expected]) for each in (found, expected))
+    return float((found - expected).norm() / expected.norm())
+
+
+def as_batch(rows, settings):
     from verl.utils import tensordict_utils as tu
+
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    for name in columns.keys() - {"uid", "session_id"}:
+        columns[name] = torch.nested.as_nested_tensor(columns[name], layout=torch.jagged)
+    return tu.get_tensordict(columns, settings)
+
+
+def run_rank(folder, name, layout, rank, job):
     from verl.utils.config import omega_conf_to_dataclass
     from verl.workers.config import HFModelConfig
     from verl.workers.utils.losses import ppo_loss
@@ -91,14 +104,7 @@ def run_rank(folder, name, layout, rank, job):
     results = {}
     for case, (actor, cells, settings) in job["cases"].items():
         rows = cells[engine.get_data_parallel_rank()] if engine.get_data_parallel_size() > 1 else cells[0] + cells[1]
-        columns = {name: [row[name] for row in rows] for name in rows[0]}
-        tensors = {
-            name: torch.nested.as_nested_tensor(values, layout=torch.jagged)
-            if name not in ("uid", "session_id")
-            else values
-            for name, values in columns.items()
-        }
-        data = tu.get_tensordict(tensors, {**settings, "use_remove_padding": name != "fsdp2", "temperature": 1.0})
+        data = as_batch(rows, {**settings, "use_remove_padding": name != "fsdp2", "temperature": 1.0})
         loss_fn = partial(wrapped_loss, partial(ppo_loss, config=omega_conf_to_dataclass(actor)), ClipRule(actor))
         with engine.train_mode():
             engine.optimizer_zero_grad()

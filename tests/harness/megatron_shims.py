@@ -1,4 +1,4 @@
-"""Lets megatron-core run on gloo, without a GPU or Transformer Engine. Only devices and kernels are replaced.
+"""Lets megatron-core run without Transformer Engine, and without a GPU. Only devices and kernels are replaced.
 
 Sharding, collectives, pipeline schedules, sequence packing, the loss and gradient reduction stay the real ones.
 """
@@ -8,7 +8,6 @@ import functools
 
 import torch
 import torch.distributed.nn.functional as collectives
-from image.no_transformer_engine import no_transformer_engine
 
 
 def _on_cpu(factory):
@@ -62,7 +61,7 @@ class PackedAttention(torch.nn.Module):
             local, chunks = slice(start // size, end // size), torch.arange(end - start).tensor_split(2 * size)
             positions = [torch.cat([chunks[each], chunks[-1 - each]]) for each in range(size)]
             keys, values = torch.cat([part[:, local] for part in keys_and_values], dim=1).transpose(1, 2)
-            visible = positions[rank][:, None] >= torch.cat(positions)
+            visible = (positions[rank][:, None] >= torch.cat(positions)).to(query.device)
             output = torch.nn.functional.scaled_dot_product_attention(
                 query[local].transpose(0, 1), keys, values, attn_mask=visible, enable_gqa=True
             )
@@ -89,6 +88,8 @@ def replace_kernels():
 
 
 def adapt_megatron_bridge():
+    from image.no_transformer_engine import no_transformer_engine
+
     with no_transformer_engine():
         import verl.models.mcore.bridge  # noqa: F401
         from megatron.bridge.models import gpt_provider

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import reference
+from harness.engines import gradient_error
 from harness.lab import HERE
 from harness.records import identity, is_padding
 from harness.updates import MODES, every_draw
@@ -75,7 +76,7 @@ def two_groups(rows):
 
 
 def with_junk(row):
-    junk = torch.tensor([torch.nan, 1e4, -torch.inf]).repeat(3)[: len(row["responses"])]
+    junk = torch.tensor([torch.nan, 1e4, -torch.inf])[torch.arange(len(row["responses"])) % 3]
     return {**row, **{name: row[name].where(row["response_mask"].bool(), junk) for name in MASKED_FIELDS}}
 
 
@@ -142,11 +143,6 @@ def outcome(runs, tmp_path_factory):
         name: reference.loss_and_gradients(model, rows, live_tokens, actor, (len(rows), None))
         for name, (actor, rows) in inputs.items()
     }, results
-
-
-def gradient_error(found, expected):
-    found, expected = (torch.cat([each[name].flatten() for name in expected]) for each in (found, expected))
-    return float((found - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize("case", ["token_mean", "seq_mean"])

@@ -1,0 +1,1 @@
+"""What tests/gpu needs besides the rest of the harness."""
