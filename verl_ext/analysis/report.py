@@ -11,7 +11,7 @@ from verl_ext.analysis import comparison, curves
 from verl_ext.analysis.advice import warnings_for
 from verl_ext.analysis.arms import load_arms
 from verl_ext.analysis.curves import Arms
-from verl_ext.analysis.pages import check_name, write_page
+from verl_ext.analysis.files import check_page_name, write_text
 from verl_ext.analysis.plots import figures
 from verl_ext.analysis.scores import AesWeights
 from verl_ext.analysis.terminal import print_table, printable
@@ -55,7 +55,7 @@ def run_report(
 def write_report(
     arguments: Sequence[str], out: Path, baseline: str | None, weights: AesWeights, target: float | None = None
 ) -> Report:
-    check_name(out)
+    check_page_name(out)
     warnings: list[str] = []
     arms = load_arms(arguments, warnings)
     baseline = next(iter(arms)) if baseline is None else baseline
@@ -74,7 +74,7 @@ def write_report(
         note += f"The target is {curves.SHARE_OF_GAIN:.0%} of the way to the peak that every seed of {baseline} has. "
     note += "A verdict's range is a 95% interval."
     report = Report(verdicts, comparison.table(arms, baseline, weights, target), note, [*warnings, *_warnings(arms)])
-    write_page(out, [_page(report, figures(arms, comparison.target_of(arms, baseline, target)))])
+    write_text(out, [_page(report, figures(arms, comparison.target_of(arms, baseline, target)))])
     return report
 
 

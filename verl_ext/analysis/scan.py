@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from verl_ext.analysis.logs import natural_order
+from verl_ext.analysis.files import natural_order
 from verl_ext.config import PrefixConfig, ReplayConfig
 from verl_ext.core.prefix.buckets import Bucket, classify
 from verl_ext.core.signal import PassCount, has_passed

@@ -1,14 +1,12 @@
 """Finds the logs that a path names, and tells separate runs from the restarts of one."""
 
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from verl_ext.analysis.files import explaining_errors, natural_order
 from verl_ext.analysis.logs import console, event_files, file_logger, tables, wandb_files
 from verl_ext.analysis.logs.metrics import Metrics, Part, join
 from verl_ext.data.formats import uncompressed
@@ -45,12 +43,6 @@ class Run:
     parts: list[Path]
 
 
-def natural_order(path: Path) -> list[int | str]:
-    """``slurm.jsonl``, ``slurm-2.jsonl``, ``slurm-10.jsonl``."""
-    name = path if "tfevents" in path.name else uncompressed(path).with_suffix("")
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(name))]
-
-
 def find_runs(path: Path, notes: list[str]) -> list[Run]:
     """The runs in a file or below a folder. ``notes`` gets whatever was left out or joined."""
     kind, parts = _read_folder(path, notes) if path.is_dir() else _read_file(path)
@@ -80,7 +72,7 @@ def read_metrics(path: Path) -> Metrics:
 
 
 def _read_file(path: Path) -> tuple[_Kind, list[Part]]:
-    with _explaining_errors(path):
+    with explaining_errors(path):
         kind = _kind_by_name(path) or _CONSOLE
         if kind is _CONSOLE and file_logger.is_log(path):
             kind = _FILE
@@ -93,7 +85,7 @@ def _read_folder(folder: Path, notes: list[str]) -> tuple[_Kind, list[Part]]:
     files = [each for each in local_files(str(folder)) if "latest-run" not in each.relative_to(folder).parts]
     found: dict[_Kind, list[Path]] = {kind: [] for kind in _KINDS}
     for path in filter(Path.is_file, files):
-        with _explaining_errors(path):
+        with explaining_errors(path):
             if (kind := _kind_by_name(path)) and kind.is_log(path):
                 found[kind].append(path)
     for kind in _KINDS:
@@ -106,20 +98,12 @@ def _read_folder(folder: Path, notes: list[str]) -> tuple[_Kind, list[Part]]:
 
 
 def _read(kind: _Kind, path: Path) -> list[Part]:
-    with _explaining_errors(path):
+    with explaining_errors(path):
         return kind.read(path)
 
 
 def _kind_by_name(path: Path) -> _Kind | None:
     return next((kind for kind in _KINDS if re.fullmatch(kind.names, uncompressed(path).name.lower())), None)
-
-
-@contextmanager
-def _explaining_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
-        raise ExtError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def _stem(path: Path) -> str:

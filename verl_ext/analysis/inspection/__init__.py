@@ -1,0 +1,1 @@
+"""``verl-ext inspect``: one page that shows what happened to each rollout."""
