@@ -20,6 +20,13 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _steps(text: str) -> range:
+    ends = text.split("-")
+    if len(ends) > 2 or not all(map(str.isdecimal, ends)) or int(ends[0]) > int(ends[-1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a step nor a range such as 10-20")
+    return range(int(ends[0]), int(ends[-1]) + 1)
+
+
 def number(text: str) -> float:
     if not math.isfinite(float(text)):
         raise ValueError(text)
@@ -73,6 +80,17 @@ def _report(options: argparse.Namespace) -> None:
     from verl_ext.analysis.scores import AesWeights
 
     run_report(options.runs, options.out, options.baseline, AesWeights(*options.aes_weights), options.target)
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    from verl_ext.analysis.inspection.gather import Wanted
+    from verl_ext.analysis.inspection.page import write_inspection
+    from verl_ext.analysis.terminal import printable
+    from verl_ext.config import PrefixConfig
+
+    wanted, grading = Wanted(options.steps, options.prompt), PrefixConfig(success_threshold=options.success_threshold)
+    notes = write_inspection(options.dumps, options.out, wanted, grading, options.megabytes)
+    print("\n".join(map(printable, [*notes, f"Page: {options.out}"])))
 
 
 def _scan(options: argparse.Namespace) -> None:
@@ -133,6 +151,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--target", type=number, metavar="SCORE", help="the score to reach (default: the baseline's smoothed peak)")
     add("--aes-weights", type=number, nargs=3, default=[1, 3, 5], metavar=("LENGTH", "GAIN", "LOSS"), help="(1 3 5)")
     add("--out", type=Path, default=Path("report.html"), help="the page to write (%(default)s)")
+
+    add = command("inspect", _inspect, "write one page that shows what happened to each rollout")
+    add("dumps", metavar="DUMPS", type=Path, help="the run's trainer.rollout_data_dir, or one file of it")
+    add("--out", type=Path, default=Path("inspect.html"), help="the page to write (%(default)s)")
+    add("--steps", type=_steps, metavar="FIRST[-LAST]", help="only these steps, with their groups' parents")
+    add("--prompt", metavar="TEXT", help="only the groups whose prompt holds this text, or that have this uid")
+    add("--megabytes", type=_positive, default=40, help="about how large the page may be (%(default)s)")
+    add("--success-threshold", type=number, default=0.5, help="in a stock run's dumps, a passing score (%(default)s)")
 
     add = command("scan", _scan, "estimate what the methods would find in a stock run's rollouts")
     add("folder", metavar="DIR", type=Path, help="the run's trainer.rollout_data_dir")

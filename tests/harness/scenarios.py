@@ -16,6 +16,8 @@ from verl_ext.tasks.running_sums import solve
 
 RELEASE = HERE.parent / "fixtures" / "release_4585b63.tar.xz"
 BOTH = ["+ext=both", "ext.replay.warmup_steps=1", "ext.replay.tau_max=2", "ext.prefix.cooldown_steps=1"]
+DUMPS = "trainer.rollout_data_dir=dumps"
+OFFLINE_WANDB = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off"}
 SAVING = ["trainer.save_freq=1", f"{ACTOR}.checkpoint.save_contents=[model,optimizer,extra,hf_model]"]
 # An epoch of 24 prompts is three steps long.
 SHORT_EPOCHS = ["data.train_max_samples=24", "trainer.total_training_steps=3", *SAVING]
@@ -24,6 +26,7 @@ COLOCATE = [
     *BOTH,
     *SAVING,
     "trainer.v1.trainer_mode=colocate_async",
+    DUMPS,
     "algorithm.adv_estimator=rloo",
     "algorithm.filter_groups.enable=true",
     f"{ROLLOUT}.agent.default_agent_loop=slow",
@@ -61,8 +64,9 @@ class Scenarios:
 
     @once
     def one_rank(self):
-        watching = ["trainer.val_before_train=true", "trainer.test_freq=2", "trainer.rollout_data_dir=dumps"]
-        return dict(overrides=[*ONE_RANK, *watching])
+        watching = ["trainer.val_before_train=true", "trainer.test_freq=2", DUMPS]
+        loggers = "trainer.logger=[file,console,tensorboard,wandb]"
+        return dict(overrides=[*ONE_RANK, *watching, loggers], variables=OFFLINE_WANDB)
 
     @once
     def two_ranks(self):
@@ -96,6 +100,7 @@ class Scenarios:
                 "ext.majority_ratio=1",
                 "ext.skip_unused_passes=true",
                 "ext.replay.decay=0.3",
+                DUMPS,
                 "ext.prefix.gate=true",
                 "ext.audit=true",
                 "trainer.total_training_steps=4",
@@ -111,15 +116,16 @@ class Scenarios:
 
     @once
     def stock(self):
-        return dict(overrides=SHORT_EPOCHS)
+        return dict(overrides=[*SHORT_EPOCHS, DUMPS])
 
     @once
     def disabled(self):
-        return dict(overrides=[*SHORT_EPOCHS, "+ext=both", "ext.replay.enable=false", "ext.prefix.enable=false"])
+        both_off = ["+ext=both", "ext.replay.enable=false", "ext.prefix.enable=false"]
+        return dict(overrides=[*SHORT_EPOCHS, *both_off, DUMPS])
 
     @once
     def killed_in_generation(self):
-        return dict(overrides=ONE_RANK, resume=(self.one_rank, 2), hang="generation:4")
+        return dict(overrides=[*ONE_RANK, DUMPS], resume=(self.one_rank, 2), hang="generation:4")
 
     @once
     def killed_in_update(self):
@@ -193,6 +199,7 @@ class Scenarios:
                 *BOTH,
                 "ext.skip_zero_advantage=true",
                 "trainer.total_training_steps=10",
+                DUMPS,
                 "algorithm.norm_adv_by_std_in_grpo=false",
                 "algorithm.rollout_correction.bypass_mode=true",
                 f"{ACTOR}.policy_loss.loss_mode=bypass_mode",
@@ -212,6 +219,7 @@ class Scenarios:
                 *BOTH,
                 "trainer.total_training_steps=4",
                 "ext.audit=true",
+                DUMPS,
                 "algorithm.use_kl_in_reward=true",
                 f"{ROLLOUT}.n=4",
                 f"{ROLLOUT}.agent.default_agent_loop=stepwise",
@@ -244,6 +252,7 @@ class Scenarios:
                 *BOTH,
                 "trainer.total_training_steps=3",
                 f"data.train_files={self.lab.folder / 'agents.parquet'}",
+                DUMPS,
                 "data.train_batch_size=6",
                 "data.max_prompt_length=32",
                 "data.max_response_length=1024",

@@ -21,6 +21,7 @@ from verl_ext.core.update.layout import Grid
 from verl_ext.integration.driver import prompts, storage, updates
 from verl_ext.integration.driver.audit import FirstAppearances
 from verl_ext.integration.driver.checkpoint import Checkpointer
+from verl_ext.integration.driver.dumps import RecordedStep
 from verl_ext.integration.driver.episodes import can_trust_notes, read_episodes, without_ungraded
 from verl_ext.integration.driver.passes import Passes, bypasses_old_log_probs, pass_grid, rows_to_pass
 from verl_ext.integration.driver.patching import Proxy, wrapping
@@ -60,7 +61,8 @@ class ExtTrainer(PPOTrainer):
         for caution in (*cautions(self.config, self.ext), *template_cautions(self.config, self.tokenizer)):
             logger.warning(f"verl_ext: {caution}")
         self._store = QueueStore(has_images=self.processor is not None)
-        self._step = TrainingStep(self.ext, preflight.step_setup(self.config), self._store)
+        step_class = RecordedStep if self.config.trainer.get("rollout_data_dir") else TrainingStep
+        self._step = step_class(self.ext, preflight.step_setup(self.config), self._store)
         self._audit = FirstAppearances() if self.ext.audit else None
         self._checkpointer = Checkpointer(self.config, self.tokenizer, self._step)
 
@@ -113,7 +115,9 @@ class ExtTrainer(PPOTrainer):
         super()._compute_metrics(self._fresh_batch, *args, **kwargs)
 
     def _log_rollout_data(self, batch: KVBatchMeta, *args: Any, **kwargs: Any) -> None:
-        super()._log_rollout_data(self._fresh_batch, *args, **kwargs)
+        assert isinstance(self._step, RecordedStep)
+        with wrapping(self, "_dump_generations", partial(self._step.annotating, self._fresh_batch, self.tokenizer)):
+            super()._log_rollout_data(self._fresh_batch, *args, **kwargs)
 
     def _fetch_one_gen_batch(self) -> TensorDict:
         count = self.config.data.gen_batch_size or self.config.data.train_batch_size

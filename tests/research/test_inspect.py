@@ -1,0 +1,131 @@
+import base64
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+import zlib
+from html.parser import HTMLParser
+
+import pytest
+
+from verl_ext.cli import main
+
+MARKUP = '</script><script>document.title="ran"</script><img src=x onerror="document.title=1"><!-- \U0001f600'
+
+
+def rows_of(step, uid, prompt, passes, text="text", **ext):
+    for index in range(4):
+        own = {"prefix_tokens": 0, "weight": float(index < 3), "passed": index < passes, **ext}
+        values = {"input": f"system\nBe brief.\nuser\n{prompt}\nassistant\n", "output": f"{text} {index}", "gts": "7"}
+        yield {**values, "score": float(index < passes), "step": step, "uid": f"{uid}_{index}_0", "ext": own}
+
+
+def write(folder, step, *groups):
+    folder.mkdir(exist_ok=True)
+    (folder / f"{step}.jsonl").write_text("".join(json.dumps(row) + "\n" for group in groups for row in group))
+
+
+@pytest.fixture
+def dumps(tmp_path):
+    """Prompt A is hard in step 1, comes back from a prefix in step 2, and again in the next epoch."""
+    folder = tmp_path / "dumps"
+    prefix = {"bucket": "hard", "parent": "a_1_0_0", "prefix_tokens": 9, "prefix_chars": len(MARKUP)}
+    write(folder, 1, rows_of(1, "a_1", f"A {MARKUP}", 1, f"{MARKUP}old"), rows_of(1, "b", "B", 0))
+    write(folder, 2, rows_of(2, "c", f"A {MARKUP}", 2, f"{MARKUP}new", **prefix), rows_of(2, "d", "D", 4))
+    write(folder, 10, rows_of(10, "e", f"A {MARKUP}", 3), rows_of(10, "pad0f", "", 0))
+    (folder / "replayed").mkdir()
+    (folder / "replayed" / "10.csv").write_text("uid,weight,age\na_1_0_0,1.0,9\nc_1_0,3.0,8\n")
+    return folder
+
+
+class Page:
+    def __init__(self, folder, *options):
+        self.path = folder.parent / "page.html"
+        assert main(["inspect", str(folder), "--out", str(self.path), *options]) == 0
+        index, self._texts, _ = re.findall("<script.*?>(.*?)</script>", self.path.read_text(), re.DOTALL)
+        self.index = json.loads(index)
+        self.groups = {group["uid"]: group for group in self.index["groups"]}
+
+    def text(self, row):
+        start, end, own_input, prefix = row["text"]
+        data = zlib.decompress(base64.b64decode(self._texts[start:end]))
+        return data[:own_input].decode(), data[own_input:][:prefix].decode(), data[own_input + prefix :].decode()
+
+
+def test_the_page_holds_what_happened_to_each_rollout(dumps):
+    page = Page(dumps)
+    assert list(page.groups) == ["a_1", "b", "c", "d", "e"] and "all 5 groups of 3 steps" in page.index["notes"][0]
+    assert [group["outcome"] for group in page.groups.values()] == ["mixed", "failed", "mixed", "passed", "mixed"]
+    assert [group["prompt"] for group in page.groups.values()] == [0, 1, 0, 2, 0]
+    assert [prompt["title"] for prompt in page.index["prompts"]] == [f"A {MARKUP}", "B", "D"]
+    child = page.groups["c"]
+    assert page.text(child["rows"][1]) == ("", MARKUP, "new 1") and child["rows"][1]["replays"] == [[10, 3]]
+    assert child["parent"] == page.groups["a_1"]["rows"][0]["uid"]
+    totals = {"step": 2, "groups": 2, "rows": 8, "prefixed": 1, "left_out": 2, "mixed": 1, "passed": 1}
+    assert page.index["steps"][1] == totals and page.index["steps"][2]["replayed"] == 2
+
+
+def test_chosen_steps_bring_their_parents_and_a_prompt_its_history(dumps):
+    assert list(Page(dumps, "--steps", "2").groups) == ["a_1", "c", "d"]
+    assert list(Page(dumps, "--prompt", "A </script>").groups) == ["a_1", "c", "e"]
+    assert list(Page(dumps, "--prompt", "d_2_0").groups) == ["d"]
+
+
+def test_large_dumps_are_sampled_by_whole_prompts_and_the_page_says_so(tmp_path):
+    rng = random.Random(0)
+    for step in range(1, 5):
+        groups = (rows_of(step, f"{step}-{n}", f"P{n}", 1, rng.randbytes(3000).hex()) for n in range(50))
+        write(tmp_path / "dumps", step, *groups)
+    page = Page(tmp_path / "dumps", "--megabytes", "1")
+    visits = sorted(sum(group["prompt"] == n for group in page.groups.values()) for n in range(50))
+    assert 0.8e6 < page.path.stat().st_size < 1.05e6 and set(visits[visits.count(0) + 1 :]) == {4}
+    assert all(len(group["rows"]) == 4 for group in page.groups.values())
+    assert f"{len(page.groups)} of the 200 groups" in page.index["notes"][0]
+    assert f"leaves out {800 - 4 * len(page.groups)} of 800 rollouts" in page.index["notes"][0]
+    assert [each["rows"] for each in page.index["steps"]] == [200] * 4
+
+
+def test_stock_dumps_without_uids_and_with_a_cut_line(tmp_path):
+    rows = [{"input": "ab"[index % 2], "output": "é", "score": [1, "0", float("nan")][index % 3]} for index in range(7)]
+    (tmp_path / "dumps").mkdir()
+    text = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows).encode()
+    (tmp_path / "dumps" / "3.jsonl").write_bytes(text[: text.rindex("é".encode()) + 1])
+    index = Page(tmp_path / "dumps").index
+    verdicts = [[row.get("passed") for row in group["rows"]] for group in index["groups"]]
+    assert verdicts == [[True, None, False], [False, True, None]] and index["steps"][0]["step"] == 3
+    assert "no ext field" in index["notes"][1] and "Skipped 1 cut-off line" in index["notes"][2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--steps", "40-50"], "no rollouts that --steps"), (["--out", "1.jsonl"], "must end in .html")],
+)
+def test_bad_options_are_named(dumps, options, message, capsys):
+    assert main(["inspect", str(dumps), *options]) == 1 and message in capsys.readouterr().err
+
+
+def browse(page, view):
+    """Each element of the document once its scripts have run, as (tag, attributes, its first text)."""
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    flags += ["--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={page.path.parent / 'home'}"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    command = ["chromium", *flags, "--virtual-time-budget=5000", "--dump-dom", f"{page.path.as_uri()}#{view}"]
+    elements, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: elements.append([tag, dict(attributes), None])
+    parser.handle_data = lambda text: elements[-1].__setitem__(2, elements[-1][2] or text) if elements else None
+    parser.feed(subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout)
+    return elements
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_in_a_browser_markup_stays_text_and_the_parent_is_one_link_away(dumps):
+    page = Page(dumps)
+    elements = browse(page, "step=2&bucket=hard")
+    tags = [tag for tag, _, _ in elements]
+    assert tags.count("script") == 3 and "img" not in tags and ["title", {}, "verl-ext inspect"] in elements
+    assert [text for _, attributes, text in elements if attributes.get("class") == "title"] == [f"A {MARKUP}"]
+    (link,) = (attributes["href"] for _, attributes, _ in elements if attributes.get("id") == "parent")
+    texts = [text for _, _, text in browse(page, link[1:])]
+    assert {"Step 1: 1 of 4 passed", "prefix for step 2", "replayed in step ", "step 10: 3 of 4"} <= set(texts)
