@@ -27,7 +27,9 @@ def random_model(folder):
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
     )
-    model = Qwen3ForCausalLM(config).bfloat16().float()
+    model = Qwen3ForCausalLM(config)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model
