@@ -97,7 +97,8 @@ def _scan(options: argparse.Namespace) -> None:
     from verl_ext.analysis.scan import scan
     from verl_ext.config import PrefixConfig
 
-    print(scan(options.folder, PrefixConfig(success_threshold=options.success_threshold), options.tokenizer))
+    grading = PrefixConfig(success_threshold=options.success_threshold)
+    print(scan(options.folder, grading, options.tokenizer, options.log))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -160,8 +161,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--megabytes", type=_positive, default=40, help="about how large the page may be (%(default)s)")
     add("--success-threshold", type=number, default=0.5, help="in a stock run's dumps, a passing score (%(default)s)")
 
-    add = command("scan", _scan, "estimate what the methods would find in a stock run's rollouts")
+    add = command("scan", _scan, "forecast a step's tokens and time under each choice, from a stock run's rollouts")
     add("folder", metavar="DIR", type=Path, help="the run's trainer.rollout_data_dir")
+    add("--log", type=Path, help="the run's log, of any kind that report reads, for its timings and token counts")
     add("--success-threshold", type=number, default=0.5, help="the score that counts as a pass (%(default)s)")
     add("--tokenizer", help="count tokens with this model's tokenizer, which is slower")
     return parser

@@ -13,6 +13,10 @@ def printable(text: str) -> str:
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
+    print(format_table(rows))
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
     """The first row holds the headings."""
     headings, *body = ([Text(printable(cell)) for cell in row] for row in rows)
     columns = (Column(text, justify="right" if i else "left", overflow="fold") for i, text in enumerate(headings))
@@ -20,4 +24,7 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     for row in body:
         table.add_row(*row)
     console = Console()
-    (console if console.is_terminal else Console(width=1000)).print(table)
+    console = console if console.is_terminal else Console(width=1000)
+    with console.capture() as capture:
+        console.print(table)
+    return capture.get().removesuffix("\n")

@@ -1,12 +1,18 @@
 """Prepares the demo's model and data, trains through stock ``main_ppo``, and shows progress."""
 
+import shutil
 import time
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from verl_ext.analysis.inspection.gather import Wanted
+from verl_ext.analysis.inspection.page import write_inspection
 from verl_ext.analysis.logs import Metrics, read_metrics
+from verl_ext.analysis.report import write_report
+from verl_ext.analysis.scores import AesWeights
+from verl_ext.config import PrefixConfig
 from verl_ext.demo.summary import HELD_OUT, plot, table
 from verl_ext.errors import ExtError
 from verl_ext.launcher import start, stopped_early
@@ -45,6 +51,7 @@ def _overrides(folder: Path, steps: int) -> list[str]:
         f"trainer.test_freq={(steps + 1) // 2}",
         "trainer.resume_mode=disable",
         "trainer.logger=[console,file]",
+        f"trainer.rollout_data_dir={path('dumps')}",
         f"hydra.run.dir={path('hydra')}",
     ]
 
@@ -59,7 +66,15 @@ def run_demo(folder: Path, steps: int) -> None:
         metrics = _train(folder, steps, progress)
     plot(metrics, folder / "demo.png")
     console.print(table(metrics))
-    console.print(f"Plot: {folder / 'demo.png'}\nverl's log: {folder / 'verl.log'}", soft_wrap=True)
+    write_report([f"both={folder / 'metrics.jsonl'}"], folder / "report.html", None, AesWeights())
+    write_inspection(folder / "dumps", folder / "inspect.html", Wanted(), PrefixConfig())
+    results = {
+        "Plot": "demo.png",
+        "verl's log": "verl.log",
+        "Where the time and tokens went (verl-ext report)": "report.html",
+        "What happened to each rollout (verl-ext inspect)": "inspect.html",
+    }
+    console.print("\n".join(f"{title}: {folder / name}" for title, name in results.items()), soft_wrap=True)
 
 
 def _claim(folder: Path) -> None:
@@ -94,6 +109,7 @@ def _train(folder: Path, steps: int, progress: Progress) -> Metrics:
     task = progress.add_task("Training", total=steps)
     log_path, metrics_path = folder / "verl.log", folder / "metrics.jsonl"
     metrics_path.write_bytes(b"")
+    shutil.rmtree(folder / "dumps", ignore_errors=True)  # an earlier demo may have had more steps
     variables = {"VERL_FILE_LOGGER_PATH": str(metrics_path), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     shown = 0
     with open(log_path, "wb") as log, start(_overrides(folder, steps), True, variables, log) as process:

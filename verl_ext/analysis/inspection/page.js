@@ -96,6 +96,7 @@ function showList(listed, chosen, view) {
       tag(group.rows.some((row) => row.replays) && "replayed"),
     );
   let heading = `${count(listed.length, "matching group")} on this page.`;
+  if (listed.some((group) => group.rows.some((row) => row.weight === 0))) heading += " Pale marks were not trained on.";
   if (listed.length > MOST_LISTED) heading += ` The first ${MOST_LISTED} are listed: narrow the filters for the rest.`;
   const list = byId("groups");
   const hadFocus = list.contains(document.activeElement);
@@ -120,7 +121,7 @@ function promptBox(label, place, part) {
 
 async function showText(details, row) {
   let { prefix, rest } = await unpack(row.text);
-  let label = row.prefix_tokens ? "the prefix ends; new text" : "";
+  let label = row.prefix_tokens ? "end of the prefix" : "";
   const child = children.get(row.uid)?.[0];
   if (child && !label) {
     const taken = (await unpack(child.rows[0].text)).prefix;
@@ -180,7 +181,10 @@ function showGroup(group, view) {
   if (!group) return byId("group").replaceChildren();
   const prompt = index.prompts[group.prompt];
   const visit = (each) =>
-    linkTo(each, "", { "aria-current": each === group && "true" }, `step ${each.step}: ${passesOf(each)}`, tag(each.bucket, "bucket"));
+    linkTo(each, "", { "aria-current": each === group && "true" }, [
+      `step ${each.step}: ${passesOf(each)}`,
+      tag(each.bucket, "bucket"),
+    ]);
   const headings = ["Rollout", "Reward", "Weight", "|Advantage|", "Tokens", "Prefix", "Later"];
   const question = promptBox("Prompt", prompt.text, "rest");
   question.open = prompt.text[1] - prompt.text[0] < 600;

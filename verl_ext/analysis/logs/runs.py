@@ -63,9 +63,9 @@ def find_runs(path: Path, notes: list[str]) -> list[Run]:
     return runs
 
 
-def read_metrics(path: Path) -> Metrics:
+def read_metrics(path: Path, notes: list[str] | None = None) -> Metrics:
     """One run, from a log, or from a folder that holds one log for each restart."""
-    runs = find_runs(path, [])
+    runs = find_runs(path, [] if notes is None else notes)
     if len(runs) > 1:
         raise ExtError(f"{path} holds {len(runs)} runs: {', '.join(run.name for run in runs)}. Name one of them.")
     return runs[0].metrics if runs else {}

@@ -1,0 +1,54 @@
+"""What a stock run's log adds to its dumps: how long a step takes, and how many tokens its texts have."""
+
+import statistics
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from verl_ext.analysis import spending
+from verl_ext.analysis.logs import Metrics, read_metrics, series
+from verl_ext.errors import ExtError
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of the mean step, in seconds."""
+
+    generation: float
+    training: float
+    """The log-prob passes and the update."""
+    other: float
+
+    @property
+    def generation_share(self) -> float:
+        return self.generation / (self.generation + self.training)
+
+    def seconds(self, price: float) -> float:
+        return price * (self.generation + self.training) + self.other
+
+
+class StockLog:
+    def __init__(self, path: Path, notes: list[str]) -> None:
+        self._path, self._metrics = path, read_metrics(path, notes)
+        spent = [spending.per_step(self._metrics, spending.phase(name)) for name in (*spending.PHASES, "other")]
+        generation, passes, update, other = (each or 0 for each in spent)
+        if not (generation and update):
+            raise ExtError(f"--log {path} has no timing_s/step, timing_s/gen and timing_s/update_actor for its steps.")
+        self.timing = Timing(generation, passes + update, other)
+        if any(self._has(f"ext/{name}") for name in ("rows/skipped", "rows/replayed", "prefix/tokens_replayed")):
+            raise ExtError(f"--log {path} is of a run that changed its updates. Name a log of stock verl or +ext=none.")
+        if self._has("training/filter_groups/evicted_samples"):
+            notes.append(
+                "The groups that filter_groups dropped are not in the dumps, so every choice gains too little."
+            )
+
+    def _has(self, name: str) -> bool:
+        return any(series(self._metrics, name).values())
+
+    def mean_lengths(self, steps: Collection[int]) -> tuple[float, float] | None:
+        """Of a row's prompt and of its response, if the log has most of these steps."""
+        shared: Metrics = {step: values for step, values in self._metrics.items() if step in steps}
+        prompts, responses = (series(shared, f"{name}_length/mean").values() for name in ("prompt", "response"))
+        if 2 * min(len(prompts), len(responses)) <= len(steps):
+            return None
+        return statistics.fmean(prompts), statistics.fmean(responses)
