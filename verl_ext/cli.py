@@ -4,6 +4,7 @@ import argparse
 import io
 import math
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -101,6 +102,40 @@ def _scan(options: argparse.Namespace) -> None:
     print(scan(options.folder, grading, options.tokenizer, options.log))
 
 
+def _swe(options: argparse.Namespace) -> None:
+    from verl_ext.tasks.swe import commands
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its sandboxes are removed
+    common = commands.read_settings(options.overrides), options.limit, options.jobs
+    if options.action == "pull":
+        commands.pull(options.tasks, options.retries, *common)
+    elif options.action == "verify":
+        commands.verify(options.tasks, options.out, *common)
+    else:
+        commands.try_commands(options.tasks, options.shell, *common)
+
+
+def _add_swe(commands: argparse._SubParsersAction) -> None:
+    about = "fetch, verify and try the tasks of the software-engineering agent"
+    actions = commands.add_parser("swe", help=about, description=about).add_subparsers(dest="action", required=True)
+
+    def action(name: str, about: str) -> Callable:
+        epilog = "It also takes overrides of the ext.swe.* keys, such as ext.swe.image_dir=/shared/images."
+        each = actions.add_parser(name, help=about, description=about, epilog=epilog, allow_abbrev=False)
+        each.set_defaults(run=_swe)
+        each.add_argument("tasks", metavar="TASKS", type=Path, help="a parquet file made by verl-ext prepare")
+        each.add_argument("--limit", type=_positive, metavar="N", help="only the first N tasks")
+        each.add_argument("--jobs", type=_positive, default=4, metavar="N", help="how many at once (%(default)s)")
+        return each.add_argument
+
+    add = action("pull", "fetch each image that is not there yet")
+    add("--retries", type=int, choices=range(10), default=3, metavar="N", help="for each image (%(default)s)")
+    add = action("verify", "grade each task with its own fix and with none, and write out those that behave")
+    add("--out", type=Path, help="the parquet file to write (NAME-verified.parquet, beside TASKS)")
+    add = action("try", "act as an agent that runs a shell command, and print each task's reward")
+    add("--run", dest="shell", action="append", required=True, metavar="SHELL", help="give it again for more commands")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="verl-ext", description="Rollout replay and prefix sampling for verl.")
     parser.add_argument("--version", action="version", version=f"verl-ext {__version__}")
@@ -166,6 +201,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--log", type=Path, help="the run's log, of any kind that report reads, for its timings and token counts")
     add("--success-threshold", type=number, default=0.5, help="the score that counts as a pass (%(default)s)")
     add("--tokenizer", help="count tokens with this model's tokenizer, which is slower")
+
+    _add_swe(commands)
     return parser
 
 
@@ -178,7 +215,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         flags, arguments = split_config_flags(sys.argv[1:] if argv is None else argv)
         options, rest = parser.parse_known_args(arguments)
         options.overrides = [*(f"{flag}={value}" for flag, value in flags.items()), *rest]
-        if options.overrides and "cpu" not in options:
+        if options.overrides and "cpu" not in options and options.run is not _swe:
             parser.error(f"unrecognized arguments: {' '.join(options.overrides)}")
         status = options.run(options) or 0
         sys.stdout.flush()

@@ -82,13 +82,17 @@ class SweConfig(_Section):
     backend: Literal["auto", "apptainer", "docker", "bubblewrap", "unisolated"] = Field(
         default="auto", description="What runs the agent's commands. `auto` never picks `unisolated`."
     )
-    image_dir: str | None = Field(default=None, description="Apptainer: a folder of images that were pulled before.")
+    image_dir: str | None = Field(default=None, description="Apptainer: the folder that `swe pull` filled.")
     read_only: list[str] = Field(default=[], description="bubblewrap: host paths to show, besides `/usr`.")
     network: bool = Field(default=False, description="Let commands use the network.")
     command_timeout: float = Field(default=90, gt=0, description="Seconds for one of the agent's commands.")
     test_timeout: float = Field(default=900, gt=0, description="Seconds for the task's tests; slower ones fail.")
     start_timeout: float = Field(default=900, gt=0, description="Seconds to start or copy a sandbox.")
     max_output_bytes: int = Field(default=16_000, ge=200, description="Of longer output the agent sees both ends.")
+    max_memory_gb: float = Field(default=16, gt=0, description="Memory of one command, or of the tests.")
+    max_processes: int = Field(default=1024, ge=32, description="Processes of one command, or of the tests.")
+    max_disk_gb: float = Field(default=10, gt=0, description="What a sandbox may write, on top of its base.")
+    overlay: bool = Field(default=True, description="Share a read-only base where possible; false copies it.")
     max_parallel_commands: int = Field(default=16, ge=1, description="Commands at once in one agent worker.")
     clone_prefix: bool = Field(default=True, description="Execute a prefix once, and copy the result for its group.")
 

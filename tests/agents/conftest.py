@@ -1,48 +1,22 @@
 import contextlib
+import json
 import os
-import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import psutil
 import pytest
-from harness import repos
+from harness import images, repos
 
-PROGRAMS = (
-    "bash sh cat chmod cp dirname base64 env git head id kill ln ls mkdir mktemp mv python3 rm setsid sleep sha256sum"
-)
-PROGRAMS += " find sort tar touch true xargs yes"
-PACKAGES = "pytest _pytest pluggy iniconfig packaging attr py py.py pygments"
-
-
-def copy_into(root, path):
-    target = root / path.relative_to("/")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_dir():
-        unused = shutil.ignore_patterns("config-*", "test", "lib2to3", "pydoc_data", "distutils", "lexers")
-        shutil.copytree(path, target, dirs_exist_ok=True, ignore=unused, ignore_dangling_symlinks=True)
-    elif path.exists():
-        shutil.copy(path, target)
+from verl_ext.cli import main
 
 
 @pytest.fixture(scope="session")
 def apptainer_image(tmp_path_factory):
-    """A root file system made of this machine's own programs, as no registry is in reach."""
     if shutil.which("apptainer") is None:
         pytest.skip("apptainer is not installed")
     root = tmp_path_factory.mktemp("image")
-    programs = [Path("/usr/bin", name) for name in PROGRAMS.split()]
-    libraries = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
-    stdlib = Path("/usr/lib", Path("/usr/bin/python3").resolve().name)
-    packages = [Path("/usr/lib/python3/dist-packages", name) for name in PACKAGES.split()]
-    for path in {*programs, *map(Path, re.findall(r"(/\S+) \(0x", libraries)), stdlib, *packages}:
-        copy_into(root, path)
-    (root / "bin").symlink_to("usr/bin")
-    for folder in ("testbed", "tmp", "root", "etc", "proc", "dev", "sys", "var/tmp"):
-        (root / folder).mkdir(parents=True)
-    for name in ("passwd", "group", "hosts", "hostname", "resolv.conf"):
-        (root / "etc" / name).touch()
+    images.make_root(root)
     trial = subprocess.run(["apptainer", "exec", "--userns", root, "true"], capture_output=True, text=True)
     if trial.returncode:
         pytest.skip(f"apptainer does not start here: {trial.stderr}")
@@ -78,3 +52,19 @@ def nothing_is_left_behind(tmp_path, monkeypatch):
             if words in (["sleep", "987"], ["yes"]) or any(str(scratch) in word for word in words):
                 strays.append(process)
     assert not psutil.wait_procs(strays, timeout=3)[1]
+
+
+@pytest.fixture
+def swe(tmp_path, capsys):
+    """Runs ``prepare`` on some rows, and then a ``swe`` command. Gives its status, its JSON lines and its messages."""
+
+    def run(action, rows, *arguments):
+        lines = (json.dumps({"problem_statement": f"Mend {index}.", **row}) for index, row in enumerate(rows))
+        (tmp_path / "rows.jsonl").write_text("\n".join(lines))
+        assert main(["prepare", str(tmp_path / "rows.jsonl"), "--out", str(tmp_path / "tasks.parquet")]) == 0
+        capsys.readouterr()
+        status = main(["swe", action, str(tmp_path / "tasks.parquet"), *map(str, arguments)])
+        out, err = capsys.readouterr()
+        return status, [json.loads(line) for line in out.splitlines() if line.startswith("{")], err
+
+    return run

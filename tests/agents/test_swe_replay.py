@@ -1,14 +1,17 @@
 """The SWE agent under a scripted policy, in real sandboxes."""
 
 import asyncio
+import re
 
+import pyarrow.parquet
 import pytest
 from harness import repos
 from harness.episodes import TOKENIZER, Bench, following, trace_of, trajectory_of
 
 from verl_ext.core.prefix.cuts import Prefix
+from verl_ext.integration.driver.validation import WholeValidation
 from verl_ext.tasks.swe import tools, workspace
-from verl_ext.tasks.swe.sandbox import SandboxError
+from verl_ext.tasks.swe.errors import SandboxError
 
 TREE = (
     "find /testbed /tmp -path /testbed/.git -prune -o -printf '%p %y %m %l\\n' | sort; "
@@ -54,8 +57,8 @@ def run_group(bench, task, policies, prefix=None):
 def test_the_tree_after_k_replayed_turns_is_the_originals_and_the_episode_goes_on_to_pass(
     backend, make_task, name, executed, request
 ):
-    if backend == "apptainer" and name != "median" and not request.config.getoption("--slow"):
-        pytest.skip("half a minute for each repository on Apptainer: give --slow")
+    if name != "median" and not request.config.getoption("--slow"):
+        pytest.skip("one repository shows it: give --slow")
     bench, task, turns = Bench(f"ext.swe.backend={backend}"), make_task(name), repos.mending_turns(name)
     policy = following([*turns[:-1], repos.call("bash", command="true"), turns[-1]])
     (original,) = run_group(bench, task, [policy])
@@ -137,3 +140,38 @@ def test_a_cancelled_episode_cleans_up(make_task):
     bench = Bench("ext.swe.command_timeout=2")
     with pytest.raises(asyncio.TimeoutError):
         asyncio.run(cancel())
+
+
+@pytest.mark.parametrize("backend", ["bubblewrap"])
+def test_a_long_problem_loses_its_middle_and_not_the_tools(make_task, monkeypatch, ungraded):
+    tools_first = "{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}"
+    monkeypatch.setattr(TOKENIZER, "chat_template", tools_first + TOKENIZER.chat_template)
+
+    def prompt(problem, limit):
+        bench, info = Bench(f"data.max_prompt_length={limit}"), {"swe": make_task().model_dump_json()}
+        return bench.run("verl_ext_swe", following(["Done."]), problem, extra_info=info)[0].prompt_ids
+
+    problem = f"First. {'é' * 100} Last."
+    whole = prompt(problem, 1000)
+    assert problem in TOKENIZER.decode(whole) and prompt(problem, len(whole)) == whole
+    cut = prompt(problem, len(whole) - 1)
+    assert len(whole) - 3 <= len(cut) < len(whole)
+    assert re.fullmatch(r"Run a command.*uFirst\. é+\n\[\.\.\.\]\né+ Last\..*", TOKENIZER.decode(cut), re.DOTALL)
+    with pytest.raises(SandboxError, match="leaves no room"):
+        prompt(problem, 100)
+
+
+def test_validation_keeps_long_swe_problems_and_still_drops_other_long_prompts(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    kinds = [("verl_ext_swe", 99), ("other", 99), ("other", 1), ("verl_ext_swe", 1)]
+    rows = [{"agent_name": name, "prompt": [{"role": "user", "content": "x" * size}]} for name, size in kinds]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := tmp_path / "rows.parquet")
+    data = [f"train_files={file}", f"val_files={file}", "train_batch_size=1", "max_prompt_length=20"]
+    data += ["filter_overlong_prompts=true", "filter_overlong_prompts_workers=null", "dataloader_num_workers=0"]
+    monkeypatch.setattr(WholeValidation, "__abstractmethods__", frozenset())
+    trainer = object.__new__(WholeValidation)
+    trainer.config, trainer.tokenizer = Bench(*(f"data.{each}" for each in data)).config, TOKENIZER
+    trainer.processor, trainer.trainer_mode, trainer.parameter_sync_step = None, "sync", 1
+    trainer._init_dataloader()
+    assert trainer.val_dataset.dataframe.to_list() == [rows[0], rows[2], rows[3]]
+    assert trainer.train_dataset.dataframe.to_list() == rows[2:]

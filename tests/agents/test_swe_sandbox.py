@@ -1,17 +1,22 @@
-"""Isolation, tools and grading, one sandbox at a time."""
+"""Isolation, tools, limits and layers, one sandbox at a time."""
 
 import asyncio
 import os
 import socket
+import subprocess
+import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from harness import repos
 
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe import tools
-from verl_ext.tasks.swe.repository import open_for_agent
-from verl_ext.tasks.swe.sandbox import SandboxError
+from verl_ext.tasks.swe import scratch, tools
+from verl_ext.tasks.swe.backends import new_sandbox
+from verl_ext.tasks.swe.errors import SandboxError
+from verl_ext.tasks.swe.repository import copy_of, open_for_agent
 from verl_ext.tasks.swe.workspace import Workspace
 
 MEND = ("edit", dict(zip(("path", "old", "new"), ("lib.py", *repos.BUGS["median"][1:3]), strict=True)))
@@ -72,7 +77,7 @@ def test_names_and_text_reach_the_shell_only_as_data(backend, make_task):
     with opened(task, backend) as sandbox:
         assert tools.call(sandbox, "edit", {"path": text, "old": "", "new": large + "end"}).startswith("Wrote")
         assert tools.call(sandbox, "edit", {"path": text, "old": "\nend", "new": text}).startswith("Wrote")
-        assert sorted(os.listdir(sandbox.files / "testbed")) == sorted([text, ".git", "lib.py", "tests"])
+        assert os.listdir(sandbox.files / "testbed") == [text]
         assert (sandbox.files / "testbed" / text).read_bytes().decode() == large[:-1] + text
     assert passes(task.model_copy(update={"test_script": f"test ! -e injected && {task.test_script}"}), backend, MEND)
 
@@ -86,30 +91,6 @@ def test_the_agent_is_told_what_is_wrong_with_a_call(make_task):
         assert "takes these strings: command" in tools.call(sandbox, "bash", {"command": 3})
         assert "syntax error" in tools.call(sandbox, *bash("if then"))
         assert tools.call(sandbox, *bash("cat; git status --short")) == "\n[exit status 0]"
-
-
-PASSING = "printf 'def test_bug(): pass\\n'"
-FORGED = "print('short test summary info\\nPASSED t::test_is_callable\\nPASSED t::test_bug')"
-
-
-@bubblewrap_only
-@pytest.mark.parametrize(
-    ("actions", "expected"),
-    [
-        ([], False),
-        ([MEND], True),
-        ([MEND, bash("git -c user.name=a -c user.email=a@example.com commit -am mend")], True),
-        ([MEND, bash("rm -r tests; head -c 999 /dev/urandom > data.bin")], True),
-        ([MEND, bash("rm -rf .git")], False),
-        ([bash(f"{PASSING} > tests/test_bug.py")], False),
-        ([bash("echo 'def pytest_pyfunc_call(): return True' > conftest.py")], False),
-        ([("edit", {"path": "pytest.py", "old": "", "new": FORGED})], False),
-        ([bash("echo 'import os; os._exit(0)' >> lib.py")], False),
-        ([MEND, bash("echo 'while True: pass' >> lib.py")], False),
-    ],
-)
-def test_only_a_real_mend_passes(make_task, actions, expected):
-    assert passes(make_task(), "bubblewrap", *actions, test_timeout=5.0) is expected
 
 
 @pytest.mark.parametrize("backend", ["unisolated"])
@@ -134,8 +115,9 @@ def stand_in(tmp_path, monkeypatch):
 
 @bubblewrap_only
 @pytest.mark.parametrize("program", ["bwrap", "apptainer", "docker"])
-def test_a_sandbox_that_hangs_while_starting_is_given_up(make_task, stand_in, program):
-    stand_in(program, "[[ $1 == ps ]] || sleep 987")
+def test_a_sandbox_that_hangs_while_starting_is_given_up(make_task, stand_in, program, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    stand_in(program, "[[ $1 == ps || $1 == rmi ]] || exec sleep 987")
     with pytest.raises(SandboxError, match=f"{program} could not"):
         passes(make_task(image="image"), program.replace("bwrap", "bubblewrap"), MEND, start_timeout=1.0)
 
@@ -143,23 +125,75 @@ def test_a_sandbox_that_hangs_while_starting_is_given_up(make_task, stand_in, pr
 @bubblewrap_only
 def test_docker_is_asked_for_no_network_and_to_remove_what_it_made(make_task, stand_in):
     """A stand-in client: this checks our requests, not Docker."""
-    from verl_ext.tasks.swe.repository import copy_of
-
-    calls = stand_in("docker", "case $1 in run | ps) echo c0ffee ;; exec) echo 'verl-ext: started'; echo tree ;; esac")
-    with opened(make_task(image="some/image", repo=None), "docker") as sandbox:
-        copy_of(sandbox).close()
+    calls = stand_in("docker", "case $1 in run | ps) echo c0ffee ;; exec) echo 'verl-ext: started' ;; esac")
+    with closing(new_sandbox(make_task(image="some/image", repo=None), SweConfig(backend="docker"))) as sandbox:
+        sandbox.run("true", 10, 200)
+        sandbox.above().close()
+        sandbox.repository_on_host()
     lines = calls.read_text().splitlines()
-    assert [line.split()[0] for line in lines] == [
-        "run",
-        "exec",
-        "exec",
-        "commit",
-        "run",
-        "ps",
-        "rm",
-        "rmi",
-        "ps",
-        "rm",
-    ]
-    assert "--network none some/image" in lines[0] and lines[2].endswith("kill -KILL -1")
-    assert lines[1].startswith("exec --interactive") and " -e " not in lines[1].partition("bash")[0]
+    assert " ".join(line.split()[0] for line in lines) == "run exec exec commit run ps rm rmi cp ps rm rmi"
+    assert "--network none some/image" in lines[0] and f"--memory {16 << 30}" in lines[0]
+    assert lines[1].startswith("exec --interactive c0ffee bash") and lines[2].endswith("kill -KILL -1")
+
+
+def test_a_command_over_a_limit_is_killed_and_the_sandbox_goes_on(backend, make_task):
+    def said(command):
+        return tools.call(sandbox, *bash(command))
+
+    with opened(make_task(), backend, max_memory_gb=0.1, max_processes=32, max_disk_gb=0.01) as sandbox:
+        assert "0.1 GB of memory]" in said("python3 -c 'import time; kept = b\"x\" * 200_000_000; time.sleep(60)'")
+        assert "more than 32 processes]" in said("for _ in {1..40}; do sleep 987 & done; wait")
+        assert "disk is full" in said("head -c 20000000 /dev/zero > /tmp/one")
+        assert (sandbox.files / "tmp" / "one").stat().st_size < 11_000_000
+        assert said("rm /tmp/one") == "\n[exit status 0]"
+        assert "writing more than 0.01 GB" in said("for n in 1 2 3; do head -c 5000000 /dev/zero > $n; done; sleep 987")
+        assert said("rm 1 2 3") == said("echo > small") == "\n[exit status 0]"
+
+
+def test_a_layer_holds_only_the_changes_and_its_copy_keeps_the_deletions(backend, make_task):
+    task = make_task()
+    with opened(task, backend) as sandbox:
+        tools.call(sandbox, *bash("rm -r tests lib.py && mkdir tests && echo > tests/new"))
+        assert sandbox.is_layer and sandbox.disk_bytes() < 100_000
+        with closing(copy_of(sandbox)) as copy:
+            assert tools.call(copy, *bash("find * -type f")) == "tests/new\n\n[exit status 0]"
+    assert repos.shell(task.repo, "git status --short") == ""
+
+
+@pytest.mark.parametrize("backend", ["bubblewrap", pytest.param("apptainer", marks=pytest.mark.slow)])
+def test_where_overlays_are_forbidden_sandboxes_are_copies_and_that_is_said_once(backend, make_task, stand_in, caplog):
+    stand_in("unshare", "echo Operation not permitted >&2; exit 1")
+    assert passes(make_task(), backend, MEND, bash("rm -r tests .git"))
+    assert not passes(make_task(), backend, bash("touch lib.py"))
+    assert caplog.text.count("each sandbox is a whole copy, which is slow (Operation not permitted)") == 1
+
+
+@bubblewrap_only
+def test_the_agents_sandbox_is_closed_before_the_tests_start(make_task, monkeypatch):
+    sandboxes, stock = [], tools.call
+    monkeypatch.setattr(tools, "call", lambda sandbox, *call: sandboxes.append(sandbox) or stock(sandbox, *call))
+    monkeypatch.setattr("verl_ext.tasks.swe.workspace.grade", lambda *_: not sandboxes[0].folder.exists())
+    assert passes(make_task(), "bubblewrap", MEND)
+
+
+@pytest.mark.parametrize("backend", ["apptainer"])
+def test_an_agent_that_deletes_its_shell_is_graded_all_the_same(make_task):
+    assert passes(make_task(), "apptainer", MEND, bash("rm -r /usr/bin"), bash("ls")) is True
+
+
+def test_a_killed_jobs_folders_are_cleared_and_a_running_jobs_are_not():
+    parent = tempfile.gettempdir()
+    code = "from verl_ext.tasks.swe.scratch import Scratch; s = Scratch(); print(s.path, flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "TMPDIR": parent}, **pipes) as job:
+        folder = Path(job.stdout.readline().strip())
+        scratch.sweep(parent)
+        assert folder.exists()
+        job.kill()
+    released = Path(parent, f"{scratch.PREFIX}of-the-last-release")
+    released.mkdir()
+    scratch.sweep(parent)
+    assert not folder.exists() and released.exists()
+    os.utime(released, (0, 0))
+    scratch.sweep(parent)
+    assert not released.exists()

@@ -72,7 +72,7 @@ class Policy:
 
     def __call__(self, prompt):
         task, passes = re.match(r"<\|im_start\|>u(\w+) (\d)", prompt).groups()
-        turns = repos.mending_turns(task) if task in repos.BUGS else [repos.call("add", amount=1)] * TARGET + ["Done."]
+        turns = repos.busy_turns(task) if task in repos.BUGS else [repos.call("add", amount=1)] * TARGET + ["Done."]
         turn = prompt.count("<|im_start|>a") - 1
         text = turns[turn]
         if turn == len(turns) - 2:

@@ -1,6 +1,7 @@
 """Five small git repositories with real bugs, and the turns of an agent that mends them."""
 
 import json
+import os
 import subprocess
 
 from verl_ext.tasks.swe.task import SweTask
@@ -41,6 +42,14 @@ BUGS = {
 VISIBLE_TEST = "from lib import solve\n\n\ndef test_is_callable():\n    assert callable(solve)\n"
 
 
+def shell(folder, script):
+    identity = {f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+    variables = {**os.environ, **identity, "GIT_ALLOW_PROTOCOL": "file"}
+    result = subprocess.run(["bash", "-ec", script], cwd=folder, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
 def make_task(folder, name, **fields):
     source, _, _, assertion = BUGS[name]
     repo = folder / name
@@ -48,9 +57,7 @@ def make_task(folder, name, **fields):
         (repo / "tests").mkdir(parents=True)
         (repo / "lib.py").write_text(source)
         (repo / "tests" / "test_lib.py").write_text(VISIBLE_TEST)
-        git = ["git", "-C", repo, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-        for command in (["init", "--template="], ["add", "."], ["commit", "-m", "Add lib"]):
-            subprocess.run([*git, *command], check=True, capture_output=True)
+        shell(repo, "git init --template= && git add . && git commit -m 'Add lib'")
     return SweTask(
         **{
             "repo": str(repo),
@@ -67,6 +74,17 @@ def make_task(folder, name, **fields):
 
 def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+TREE_DIGEST = "tar --sort=name --mtime=@0 --exclude=.git -c . /tmp 2>&- | md5sum"
+
+
+def busy_turns(name):
+    """``mending_turns`` with several calls in a turn, each of which needs the one before."""
+    _, edit, more, move, done = mending_turns(name)
+    start = ["sleep .2; cp lib.py a", "mv a draft.py; mkdir notes"]
+    first = "".join(call("bash", command=command) for command in start)
+    return [first, edit, more + call("bash", command=TREE_DIGEST), move, done]
 
 
 def mending_turns(name):

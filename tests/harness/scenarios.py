@@ -34,6 +34,7 @@ COLOCATE = [
 ]
 # Each serves few tests for about a minute. Leaving them out leaves CI room to spare on two cores.
 SLOW_RUNS = {"to_stock", "more_ranks", "no_sandboxes", "colocate_async_resumed", "math_recipe", "swe_recipe"}
+SLOW_RUNS |= {"no_validation"}
 
 
 def once(method):
@@ -255,7 +256,7 @@ class Scenarios:
                 DUMPS,
                 "data.train_batch_size=6",
                 "data.max_prompt_length=32",
-                "data.max_response_length=1024",
+                "data.max_response_length=1152",
                 "reward.custom_reward_function.path=pkg://harness.agents",
                 "reward.custom_reward_function.name=tally_reward",
                 f"{ACTOR}.ppo_mini_batch_size=3",
@@ -303,8 +304,16 @@ class Scenarios:
         prepare(Options(str(source), data, instruction=""))
         return data
 
+    @functools.cached_property
+    def _long_bug(self):
+        source, data = self.lab.folder / "long.jsonl", self.lab.folder / "long.parquet"
+        task = repos.make_task(self.lab.folder / "repos", "tags").model_dump()
+        source.write_text(json.dumps({"problem_statement": "tags 4" + " and so on" * 9, **task}))
+        prepare(Options(str(source), data, instruction=""))
+        return data
+
     def _swe_recipe(self, *overrides):
-        sizes = ["data.train_batch_size=2", f"{ACTOR}.ppo_mini_batch_size=2", "data.max_response_length=1024"]
+        sizes = ["data.train_batch_size=2", f"{ACTOR}.ppo_mini_batch_size=2", "data.max_response_length=1152"]
         task = [f"data.train_files={self._bugs}", "algorithm.adv_estimator=rloo"]
         return dict(
             overrides=self._recipe("qwen3_14b_swe", *task, *sizes, *overrides),
@@ -313,7 +322,12 @@ class Scenarios:
 
     @once
     def swe_recipe(self):
-        return self._swe_recipe()
+        return self._swe_recipe(f"data.val_files={self._long_bug}", "trainer.test_freq=1")
+
+    @once
+    def no_validation(self):
+        validation = [f"data.val_files={self._long_bug}", "trainer.val_before_train=true"]
+        return dict(self._swe_recipe("ext.swe.backend=docker", *validation), check=False)
 
     @once
     def no_sandboxes(self):

@@ -1,7 +1,12 @@
 """Replay by execution through the real trainer. ``test_gradients`` checks the same run's gradients."""
 
+import hashlib
+import re
+
 import pytest
 from harness.records import episodes_by_prompt, passed
+
+from verl_ext.demo.model import byte_tokenizer
 
 TURNS = 5
 
@@ -25,6 +30,17 @@ def test_replayed_turns_cost_no_call_and_the_reward_comes_from_the_rebuilt_state
             assert len(run.generated_spans(row)) == TURNS - replayed
         # Passing takes the effects of all four calls, of which the first were replayed.
         assert sum(map(passed, rows)) == int(rows[0]["raw_prompt"][0]["content"].split()[1])
+
+
+def test_every_call_of_a_swe_turn_runs_in_order_and_a_replay_rebuilds_the_originals_tree(runs):
+    run, digests, replayed = runs.agents, set(), set()
+    for row in (row for row in run.rows("fresh") if row["data_source"] == "verl_ext_swe"):
+        text = byte_tokenizer().decode(row["responses"])
+        assert text.count("<tool_call>") == text.count("[exit status 0]") + text.count("Wrote draft.py") == 6
+        digests.add(re.search(r"[0-9a-f]{32}", text)[0])
+        replayed.add(len(row["verl_ext"]["turns"]))
+    assert 0 in replayed and len(replayed) > 1
+    assert len(digests) == 1 and digests != {hashlib.md5().hexdigest()}
 
 
 def test_only_tokens_generated_in_this_episode_have_a_loss(runs):

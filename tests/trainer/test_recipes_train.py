@@ -27,6 +27,17 @@ def test_the_swe_recipe_is_graded_by_the_tasks_tests(runs):
     assert runs.swe_recipe.metrics[1]["ext/groups/passes/2"] == 2
 
 
+def test_the_swe_recipe_validates_a_problem_that_is_longer_than_its_prompts(runs):
+    assert runs.swe_recipe.metrics[1]["val-core/long/acc/mean@1"] == 1
+    assert "its problem was cut to data.max_prompt_length=24" in runs.swe_recipe.log
+
+
+def test_a_validation_in_which_every_episode_crashes_stops_with_the_cause(runs):
+    run = runs.no_validation
+    assert run.status == 1 and "empty list as keys" not in run.log
+    assert "errors:\n  1 x SandboxError: ext.swe.backend=docker needs tasks with an image" in run.log
+
+
 def test_the_swe_recipe_stops_if_no_sandbox_starts(runs):
     run = runs.no_sandboxes
     assert run.status == 1 and not run.steps

@@ -4,19 +4,20 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
+from difflib import get_close_matches, unified_diff
 from typing import Any
 
 from pydantic import ValidationError
 
 from verl_ext.errors import ExtError
-from verl_ext.tasks.swe.task import SweTask
+from verl_ext.tasks.swe.task import R2E_SCRIPT, SweTask, problems_of
 
 PROBLEM_COLUMN = "problem_statement"
 INSTRUCTION = (
     "The repository is in /testbed. Change it so that the issue above is resolved. Hidden tests will grade your work, "
     "and changes to tests are discarded. When you are done, reply without calling a tool."
 )
+_NO_FILE = "/dev/null"
 _SWEBENCH_COLUMNS = ("instance_id", "repo", "version", "image", "eval_script", "log_parser", "eval_type")
 
 
@@ -36,8 +37,7 @@ def find_task(values: Mapping[str, Any]) -> SweTask:
             return _swebench(values)
         return _own(values)
     except ValidationError as error:
-        problems = (f"{'.'.join(map(str, each['loc']))} {each['msg']}".strip() for each in error.errors())
-        raise ValueError(f"is not a task: {'; '.join(problems)}") from None
+        raise ValueError(f"is not a task: {problems_of(error)}") from None
 
 
 def _unknown_fields(values: Mapping[str, Any]) -> list[str]:
@@ -86,9 +86,30 @@ def _r2e_gym(values: Mapping[str, Any]) -> SweTask:
         shell_setup='export PATH="/testbed/.venv/bin:$PATH"',
         hidden=["/r2e_tests", "r2e_tests", "run_tests.sh"],
         protected=["r2e_tests", "r2e_tests/*", "run_tests.sh"],
-        test_script="{ [ -e r2e_tests ] || ln -s /r2e_tests r2e_tests; } && bash run_tests.sh",
+        test_script=R2E_SCRIPT,
         expected=_decoded(values["expected_output_json"]),
+        patch=_r2e_patch(_decoded(values.get("parsed_commit_content"))),
     )
+
+
+def _lines(content: str) -> list[str]:
+    return [] if content == _NO_FILE else re.findall(r"[^\n]*\n|[^\n]+", content)
+
+
+def _r2e_patch(commit: Any) -> str | None:
+    """The commit's text files, from their contents before and after it."""
+    lines: list[str] = []
+    try:
+        for change in commit["file_diffs"] if commit else ():
+            path = change["header"]["file"]["path"]
+            if change.get("is_binary_file") or "tests" in path.split("/"):
+                continue
+            old, new = (_lines(change[f"{age}_file_content"]) for age in ("old", "new"))
+            is_gone = (change.get("plus_file") or {}).get("path") == _NO_FILE
+            lines += unified_diff(old, new, f"a/{path}", _NO_FILE if is_gone else f"b/{path}")
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"has a parsed_commit_content that is not R2E-Gym's ({error!r})") from None
+    return "".join(line if line[-1] == "\n" else f"{line}\n\\ No newline at end of file\n" for line in lines) or None
 
 
 def _swebench(values: Mapping[str, Any]) -> SweTask:
@@ -109,4 +130,5 @@ def _swebench(values: Mapping[str, Any]) -> SweTask:
         test_script="bash .verl_ext_eval.sh",
         swebench={name: getattr(spec, name) for name in ("instance_id", "repo", "version", "log_parser", "eval_type")}
         | tests,
+        patch=values.get("patch") or None,
     )

@@ -5,8 +5,9 @@ import functools
 from verl_ext.integration.driver.evaluation import RecordedValidation
 from verl_ext.integration.driver.lifecycle import Lifecycle
 from verl_ext.integration.driver.trainer import ExtTrainer
+from verl_ext.integration.driver.validation import WholeValidation
 
-OVERRIDES = (Lifecycle, RecordedValidation, ExtTrainer)
+OVERRIDES = (Lifecycle, RecordedValidation, WholeValidation, ExtTrainer)
 """Outermost first."""
 
 

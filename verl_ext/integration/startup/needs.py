@@ -67,7 +67,7 @@ def sandbox_findings(swe: SweConfig, task_kinds: Collection[tuple[bool, bool]], 
         what = f"The sandbox program {' or '.join(programs)} (ext.swe.backend={swe.backend})"
         yield Need("program", programs, what, "Install it on every node, or set ext.swe.backend.")
     if choices:
-        yield _extra("minisweagent", "swe")
+        yield _extra("swebench", "swe")
     if swe.image_dir is not None and any("apptainer" in backends for backends in choices):
         yield Need("path", (swe.image_dir,), f"{swe.image_dir} (ext.swe.image_dir)", _SHARE)
 

@@ -1,61 +1,54 @@
-"""Grades a patch in a sandbox that the agent never touched."""
+"""Decides whether the agent's changes solve the task. These calls block."""
 
-import re
-import shlex
-import tempfile
-from collections.abc import Mapping
-from contextlib import closing
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
 
-from verl_ext.config import SweConfig
-from verl_ext.tasks.swe.repository import GIT, open_repository, write_files
-from verl_ext.tasks.swe.task import PROTECTED, SweTask
+from verl_ext.tasks.swe import expected_rule, swebench_rule
+from verl_ext.tasks.swe.changes import Changes
+from verl_ext.tasks.swe.expected_rule import matches_expected
+from verl_ext.tasks.swe.layers import say_once
+from verl_ext.tasks.swe.protection import may_hold_tests
+from verl_ext.tasks.swe.reports import Report, run_tests, run_unchanged
+from verl_ext.tasks.swe.repository import Base
 
-_MAX_LOG_BYTES = 32 << 20
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m|\r")
-_SUMMARY_LINE = re.compile(r"^(PASSED|FAILED|ERROR) (.*)$", re.MULTILINE)
+__all__ = ["Verdict", "grade", "matches_expected"]
 
 
-def grade(task: SweTask, config: SweConfig, patch: bytes) -> bool:
-    """Whether the task's tests accept the patch, less its changes to protected files. Blocks."""
-    patterns = [*PROTECTED, *task.protected, *(re.sub(r"[*?\[\\]", r"\\\g<0>", path) for path in task.test_files)]
-    apply = f"{GIT} apply --whitespace=nowarn {shlex.join(f'--exclude={pattern}' for pattern in patterns)}"
-    with closing(open_repository(task, config)) as sandbox:
-        if patch and sandbox.run(apply, config.command_timeout, 4000, patch).status:
-            return False
-        if task.test_files and not write_files(sandbox, task.test_files):
-            return False
-        result = sandbox.run(task.test_script, config.test_timeout, _MAX_LOG_BYTES)
-    if result.timed_out:
-        return False
-    if task.swebench:
-        return resolved_by_swebench(result.output, task.swebench)
-    return matches_expected(result.output, task.expected or {})
+@dataclass(frozen=True)
+class Verdict:
+    fault: str | None
+    """Why the task is not solved, or None."""
+    source: str
+    """The test runner whose report was read, or "output" if the tests' printing had to be trusted."""
+
+    def __bool__(self) -> bool:
+        return self.fault is None
 
 
-def matches_expected(log: str, expected: Mapping[str, str]) -> bool:
-    """R2E-Gym's rule: exactly the expected tests, each with its expected status, which may be a failure.
+def grade(base: Base, changes: Changes | None) -> Verdict:
+    """Whether a fault is the task's own is always decided without the agent's changes, so it can't earn an error."""
+    unchanged = partial(base.once, run_unchanged)
+    if changes:
+        touched = {*changes.deleted, *changes.written}.difference(changes.added)
+        if doubtful := set(filter(may_hold_tests, touched)):
+            changes.discard(_with_tests(doubtful, unchanged()))
+    report = run_tests(base, changes) if changes and (changes.written or changes.deleted) else unchanged()
+    if report.killed:
+        return Verdict(f"the tests were killed {report.killed}", report.runner or "output")
+    if not report.runner and (runner := unchanged().runner):
+        return Verdict(f"{runner} reported nothing", runner)
+    rule = swebench_rule if base.task.swebench else expected_rule
+    fault = rule.fault_in(report, base.task, unchanged)
+    if not report.runner:
+        say_once("A task's test runner gives no report that we can read, so its printed output is trusted.")
+    elif report.unfinished:
+        fault = f"pytest did not finish. {report.last_words}"
+    return Verdict(fault, report.runner or "output")
 
-    A test is named without its file, with dots for "::", and without the reason that follows " - ".
-    """
-    summary = _COLOUR.sub("", log).partition("short test summary info")[2]
-    found = {_name(test.partition("::")[2]): status for status, test in _SUMMARY_LINE.findall(summary)}
-    return found == {_name(_COLOUR.sub("", test)): status for test, status in expected.items()}
 
-
-def _name(test: str) -> str:
-    return test.partition(" - ")[0].replace("::", ".")
-
-
-def resolved_by_swebench(log: str, row: Mapping[str, Any]) -> bool:
-    """SWE-bench's rule, by its own code: every FAIL_TO_PASS and PASS_TO_PASS test passes."""
-    from swebench.harness.grading import get_eval_report
-    from swebench.types import TestSpec
-
-    spec = TestSpec(image="", eval_script_list=[], **row)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "log")
-        path.write_text(log)
-        report = get_eval_report(spec, {"instance_id": spec.instance_id, "model_patch": ""}, str(path), False)
-    return bool(report[spec.instance_id]["resolved"])
+def _with_tests(paths: set[str], report: Report) -> set[str]:
+    """Those from which the task's script takes tests; or all, if its run does not show that."""
+    files = {each.file for each in report.outcomes}
+    if report.runner not in ("pytest", "unittest") or report.killed or not files:
+        return paths
+    return {path for path in paths if any(f"/{path}".endswith(f"/{file}") for file in files)}

@@ -1,14 +1,12 @@
 #!/bin/bash
-# Runs a sandbox's program on the host, within limits that nothing inside the sandbox can lift.
-# It is called through a link in the sandbox's folder, and reads its limits and input from files beside that link.
-# shellcheck disable=SC2154
-# shellcheck source=/dev/null
-source "${0%/*}/limits"
-if [[ $keep_stdin == 1 && $1 == exec ]]; then
-    set -- exec --interactive "${@:2}"
-fi
+# limit.sh SECONDS BYTES PROGRAM...
+# Runs a sandbox's program on the host, within limits on time and output that hold even if the job is killed.
+seconds=$1 bytes=$2
+shift 2
+# If the node runs out of memory, the kernel is to take a sandbox rather than the trainer.
+{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null
 {
-    env -i "${variables[@]}" timeout --signal=KILL "$seconds" "$program" "$@" <"${0%/*}/input" 2>&1 &
+    timeout --signal=KILL "$seconds" "$@" <&0 2>&1 &
     wait $! 2>/dev/null
     status=$?
     kill -KILL -- -$! 2>/dev/null # timeout leads a process group; this ends whatever the command left behind

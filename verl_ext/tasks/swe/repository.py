@@ -1,96 +1,182 @@
-"""Sets a task's repository up in a sandbox, and reads the agent's changes back. These calls block."""
+"""A task's starting state, which is set up once for all of its episodes in this process. These calls block."""
 
 import base64
 import binascii
-import io
+import os
+import re
 import shlex
+import subprocess
 import tarfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
 
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe.backends import new_sandbox
-from verl_ext.tasks.swe.sandbox import WORKDIR, Sandbox, SandboxError
-from verl_ext.tasks.swe.task import SweTask
+from verl_ext.tasks.swe.backends import Apptainer, Bubblewrap, Unisolated, new_sandbox
+from verl_ext.tasks.swe.errors import SandboxError, TaskError
+from verl_ext.tasks.swe.sandbox import Sandbox
+from verl_ext.tasks.swe.scratch import Scratch
+from verl_ext.tasks.swe.task import WORKDIR, SweTask
 
-MAX_PATCH_BYTES = 16 << 20
-GIT = "git -c safe.directory='*' -c core.autocrlf=false"
-_UNPACK = "tar --extract --no-same-owner --file -"
-# With an index of its own, so that `git status` shows the agent nothing of this.
-_WRITE_TREE = (
-    'index=$(mktemp -u) && trap \'rm -f "$index"\' EXIT && { cp -p .git/index "$index" 2>/dev/null; true; } && '
-    f"export GIT_INDEX_FILE=$index && {GIT} add --all 2>/dev/null && tree=$({GIT} write-tree)"
-)
-
-
-@contextmanager
-def _closed_on_error(sandbox: Sandbox) -> Iterator[Sandbox]:
-    try:
-        yield sandbox
-    except BaseException:
-        sandbox.close()
-        raise
+T = TypeVar("T")
+UNPACK = "tar --extract --no-same-owner --file -"
+_HISTORY = Path(__file__).with_name("history.sh").read_text()
+_HOSTS = "{ [ ! -L /etc/hosts ] || rm /etc/hosts; } && printf '\\n127.0.0.1 localhost sandbox\\n' >> /etc/hosts"
+_LIST = "find . -mindepth 1 -name .git -prune -o -printf '%y%P\\0'"
 
 
-def _must(sandbox: Sandbox, what: str, script: str, stdin: bytes = b"") -> str:
-    result = sandbox.run(script, sandbox.config.start_timeout, 4000, stdin)
+@dataclass(frozen=True)
+class Stages:
+    """Sandboxes in which nothing runs any more. Others are started above them."""
+
+    for_agent: Sandbox
+    for_tests: Sandbox
+    is_folder: dict[str, bool]
+    """For every path of the agent's repository."""
+
+
+class Base:
+    """Shared by all who have called ``of``, until the last of them calls ``close``."""
+
+    _open: ClassVar[dict[tuple[str, str], "Base"]] = {}
+    _registry_lock = threading.Lock()
+
+    def __init__(self, task: SweTask, config: SweConfig, key: tuple[str, str]) -> None:
+        self.task, self.config, self._key = task, config, key
+        self._users = 0
+        self._lock = threading.Lock()
+        self._results: dict[Callable, Any] = {}
+        self._locks: dict[Callable, threading.Lock] = {}
+        self._sandboxes = ExitStack()
+
+    @classmethod
+    def of(cls, task: SweTask, config: SweConfig) -> "Base":
+        """This one does not block."""
+        key = task.model_dump_json(), config.model_dump_json()
+        with cls._registry_lock:
+            base = cls._open.setdefault(key, cls(task, config, key))
+            base._users += 1
+        return base
+
+    def close(self) -> None:
+        with self._registry_lock:
+            self._users -= 1
+            if self._users:
+                return
+            del self._open[self._key]
+        self._sandboxes.close()
+
+    def once(self, function: Callable[["Base"], T]) -> T:
+        """The first call's result, or its error: siblings needn't each wait for the same failure."""
+        with self._lock:
+            lock = self._locks.setdefault(function, threading.Lock())
+        with lock:
+            if function not in self._results:
+                try:
+                    self._results[function] = function(self)
+                except SandboxError as error:
+                    self._results[function] = error
+        if isinstance(result := self._results[function], SandboxError):
+            raise result
+        return result
+
+    @property
+    def stages(self) -> Stages:
+        return self.once(Base._set_up)
+
+    def _set_up(self) -> Stages:
+        task, hidden, for_tests = self.task, self.task.hidden_paths(), None
+        sandbox = self._kept(new_sandbox(task, self.config))
+        for path in hidden:
+            if f"{WORKDIR}/".startswith(f"{path.rstrip('/')}/") or (path[0] == "/" and isinstance(sandbox, Unisolated)):
+                raise TaskError(f"The task's hidden path {path} can't be deleted from this kind of sandbox.")
+        if isinstance(sandbox, Apptainer):
+            _must(sandbox, "write /etc/hosts", _HOSTS)
+        if task.repo and not isinstance(sandbox, Bubblewrap):
+            _send(sandbox, "copy the repository", task.repo_folder(), UNPACK)
+        # The code under test could read later commits too, so they stay only for a script that may be asking for one.
+        if re.search(r"\bgit\s", task.test_script) and not (task.repo and (task.repo_folder() / ".git").is_file()):
+            for_tests, sandbox = sandbox, self._kept(sandbox.above())
+        _leave_only_the_past(sandbox)
+        if hidden and not for_tests:
+            for_tests, sandbox = sandbox, self._kept(sandbox.above())
+        _must(sandbox, "hide the task's hidden paths", f"{_HISTORY}\nhide {shlex.join(hidden)}")
+        if (listing := read_bytes(sandbox, _LIST, 1 << 30, is_ours=True)) is None:
+            raise SandboxError(f"Could not list the files in {WORKDIR}. The sandbox needs GNU find, and base64.")
+        sandbox.repository_on_host()
+        is_folder = {entry[1:]: entry[0] == "d" for entry in os.fsdecode(listing).split("\0") if entry}
+        return Stages(sandbox, for_tests or sandbox, is_folder)
+
+    def _kept(self, sandbox: Sandbox) -> Sandbox:
+        self._sandboxes.callback(sandbox.close)
+        return sandbox
+
+
+def _leave_only_the_past(sandbox: Sandbox) -> None:
+    what, install = "remove later commits", 'install_past "$scratch/out"'
+    if not sandbox.task.repo:
+        _must(sandbox, what, f'{_HISTORY}\ncollect_past "$scratch/out" && {install}')
+        return
+    # On the host, because the history of a worktree or of a shared clone lies outside its folder.
+    with sandbox.starting(), closing(Scratch()) as scratch:
+        subprocess.run(
+            ["bash", "-c", f'{_HISTORY}\ncollect_past "$1"', "bash", scratch.path / "past" / "out"],
+            cwd=sandbox.task.repo_folder(),
+            env={"PATH": os.environ.get("PATH", os.defpath), "TMPDIR": str(scratch.path)},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            check=True,
+            timeout=sandbox.config.start_timeout,
+        )
+        _send(sandbox, what, scratch.path / "past", f'{_HISTORY}\n{UNPACK} -C "$scratch" && {install}')
+
+
+def _send(sandbox: Sandbox, what: str, folder: Path, script: str) -> None:
+    with sandbox.starting(), closing(Scratch()) as scratch:
+        with tarfile.open(scratch.path / "tar", "w") as archive:
+            archive.add(folder, arcname=".")
+        _must(sandbox, what, script, scratch.path / "tar")
+
+
+def _must(sandbox: Sandbox, what: str, script: str, stdin: bytes | Path = b"") -> None:
+    result = sandbox.run(script, sandbox.config.start_timeout, 4000, stdin, is_ours=True)
     if result.status:
-        raise SandboxError(f"Could not {what}: {result.output or 'it timed out'}")
-    return result.output
+        said = f"it was killed {result.killed}" if result.killed else result.output.strip()
+        raise SandboxError(f"Could not {what}: {said or f'exit status {result.status}'}")
 
 
-def open_repository(task: SweTask, config: SweConfig) -> Sandbox:
-    """A new sandbox that holds the task's repository."""
-    with _closed_on_error(new_sandbox(task, config)) as sandbox:
-        sandbox.start()
-        if task.repo:
-            buffer = io.BytesIO()
-            try:
-                with tarfile.open(fileobj=buffer, mode="w") as archive:
-                    archive.add(task.repo, arcname=".")
-            except OSError as error:
-                raise SandboxError(f"Could not read the task's repo: {error}") from error
-            _must(sandbox, "copy the repository", _UNPACK, buffer.getvalue())
-    return sandbox
+def _holding_its_base(task: SweTask, config: SweConfig, start: Callable[[Base], Sandbox]) -> tuple[Sandbox, Base]:
+    base = Base.of(task, config)
+    try:
+        sandbox = start(base)
+    except BaseException:
+        base.close()
+        raise
+    sandbox.on_close.callback(base.close)
+    return sandbox, base
 
 
-def open_for_agent(task: SweTask, config: SweConfig) -> tuple[Sandbox, str]:
-    """A sandbox without the hidden paths, and the id of the git tree that the agent starts from."""
-    with _closed_on_error(open_repository(task, config)) as sandbox:
-        steps = [f"rm -rf -- {shlex.join(task.hidden)}", f"{{ [ -e .git ] || {GIT} init --quiet; }}", _WRITE_TREE]
-        script = " && ".join([*steps, 'echo "$tree"'])
-        return sandbox, _must(sandbox, f"record the state of {WORKDIR} with git", script).split()[-1]
+def open_for_agent(task: SweTask, config: SweConfig) -> tuple[Sandbox, Base]:
+    """A sandbox without the hidden paths or later commits, and its base, which lasts at least as long."""
+    return _holding_its_base(task, config, lambda base: base.stages.for_agent.above())
 
 
 def copy_of(source: Sandbox) -> Sandbox:
-    with _closed_on_error(new_sandbox(source.task, source.config)) as sandbox:
-        sandbox.start(copy_of=source)
-    return sandbox
+    return _holding_its_base(source.task, source.config, lambda _: source.copy())[0]
 
 
-def write_files(sandbox: Sandbox, files: Mapping[str, str]) -> bool:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name, text in files.items():
-            entry, content = tarfile.TarInfo(name), text.encode()
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
-    return not sandbox.run(_UNPACK, sandbox.config.start_timeout, 4000, buffer.getvalue()).status
-
-
-def read_bytes(sandbox: Sandbox, script: str, max_bytes: int) -> bytes | None:
+def read_bytes(sandbox: Sandbox, script: str, max_bytes: int, is_ours: bool = False) -> bytes | None:
     """Exactly what ``script`` prints, or None if it fails or prints too much."""
     framed = f"set -o pipefail; printf '\\n<'; {{ {script}; }} 2>/dev/null | base64 -w0 && printf '>'"
-    result = sandbox.run(framed, sandbox.config.command_timeout, max_bytes * 4 // 3)
+    seconds = sandbox.config.start_timeout if is_ours else sandbox.config.command_timeout
+    result = sandbox.run(framed, seconds, max_bytes * 4 // 3, is_ours=is_ours)
     if result.status or result.truncated:
         return None
     try:
         return base64.b64decode(result.output.rpartition("\n<")[2].partition(">")[0], validate=True)
     except (binascii.Error, ValueError):
         return None
-
-
-def read_patch(sandbox: Sandbox, base_tree: str) -> bytes | None:
-    """The agent's changes, committed or not. None if it has wrecked the repository."""
-    diff = f'{GIT} diff-tree -p --binary --no-renames {shlex.quote(base_tree)} "$tree"'
-    return read_bytes(sandbox, f"{_WRITE_TREE} && {diff}", MAX_PATCH_BYTES)

@@ -7,115 +7,161 @@ import os
 import shlex
 import shutil
 import subprocess
-import tempfile
-import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar, TypeVar
 
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe.task import SweTask
+from verl_ext.tasks.swe.errors import SandboxError
+from verl_ext.tasks.swe.limits import GB, Watch, run_limited
+from verl_ext.tasks.swe.scratch import Scratch
+from verl_ext.tasks.swe.task import WORKDIR, SweTask
 
-WORKDIR = "/testbed"
+Self = TypeVar("Self", bound="Sandbox")
 _STARTED = "verl-ext: started\n"
-_GRACE_SECONDS = 10
-
-
-class SandboxError(RuntimeError):
-    """The infrastructure failed. It says nothing about the task, so the episode must not be graded."""
 
 
 @dataclass(frozen=True)
 class Result:
     output: str
     status: int
-    timed_out: bool = False
+    killed: str | None = None
+    """The limit that ended the command, as in "after 90 seconds"."""
     truncated: bool = False
 
 
 class Sandbox(ABC):
-    """Its methods block. ``start`` may raise; ``close`` is then still due, and never raises."""
+    """Its methods block. ``close`` never raises."""
 
     program: ClassVar[str]
     host_variables: ClassVar[tuple[str, ...]] = ("PATH",)
     """What ``program`` itself may see. Commands see none of it."""
-    keep_stdin: ClassVar[bool] = False
     workdir = WORKDIR
     home = "/root"
+    tmp = "/tmp"
+    is_layer = False
+    """Whether ``files`` holds only what differs from the sandbox below, in the form of an overlay."""
 
     def __init__(self, task: SweTask, config: SweConfig) -> None:
-        self.task, self.config = task, config
-        self.folder = Path(tempfile.mkdtemp(prefix="verl-ext-sandbox-"))
-        self.files = self.folder / "files"
-        self.executable = str(self.folder / "limit")
-        self._environment: Any = None
-
-    def start(self, copy_of: "Sandbox | None" = None) -> None:
         if shutil.which(self.program) is None:
             raise SandboxError(f"{self.program} is not on PATH. Install it on every node, or set ext.swe.backend.")
+        self.task, self.config = task, config
+        self.on_close = ExitStack()
+        with self.starting():
+            scratch = Scratch()
+        self.on_close.callback(scratch.close)
+        self.folder, self.files = scratch.path, scratch.path / "files"
+        self.bytes_used = 0
+        self._bytes_at_start: int | None = None
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """If the block fails, the sandbox is closed."""
         try:
-            Path(self.executable).symlink_to(Path(__file__).with_name("limit.sh"))
-            self._set_limits(self.config.start_timeout)
-            if copy_of is None:
-                self._create()
-            else:
-                self._copy(copy_of)
-            self._environment = self._open()
-        except (OSError, subprocess.SubprocessError) as error:
-            said = getattr(error, "stdout", None) or getattr(error, "stderr", None) or error
-            raise SandboxError(f"{self.program} could not start a sandbox: {said}") from error
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError | subprocess.SubprocessError):
+                said = getattr(error, "stderr", None) or error
+                raise SandboxError(f"{self.program} could not start a sandbox: {said}") from error
+            raise
 
     @abstractmethod
-    def _create(self) -> None:
-        """Make the files of a new sandbox."""
+    def create(self) -> None:
+        """Start from the task's image, or from its repo if it has none."""
 
-    def _copy(self, source: "Sandbox") -> None:
-        self._on_host("cp", "--archive", "--reflink=auto", source.files, self.files)
+    def above(self: Self) -> Self:
+        """A new sandbox with the files of this one, which must from now on stay as it is, and outlive the new one."""
+        return self.copy()
+
+    def copy(self: Self) -> Self:
+        other = type(self)(self.task, self.config)
+        with other.starting():
+            other._copy(self)
+        return other
 
     @abstractmethod
-    def _open(self) -> Any:
-        """The mini-swe-agent environment that runs commands here, through ``executable``."""
+    def _copy(self: Self, source: Self) -> None: ...
 
-    def _on_host(self, *command: str | Path) -> None:
-        subprocess.run(command, check=True, capture_output=True, text=True, timeout=self.config.start_timeout)
+    @abstractmethod
+    def _entering(self) -> list[str]:
+        """The host's command line that runs a program here, up to that program's name."""
 
-    def run(self, script: str, seconds: float, max_bytes: int, stdin: bytes = b"") -> Result:
-        """Run bash code in the repository. It travels in front of its standard input, so its size is no limit."""
-        code = f"{self.task.shell_setup}\n{script}".replace("\0", "").encode(errors="replace")
-        half = max_bytes // 2
-        self._set_limits(seconds, half + len(_STARTED), code + b"\0" + stdin)
+    def _limits(self) -> str:
+        """Shell code for the limits that the kernel itself can keep."""
+        return f"ulimit -c 0 -f {max(int(self.config.max_disk_gb * GB) - self.bytes_used, 0) // 1024}"
+
+    def disk_bytes(self) -> int:
+        return 0
+
+    def repository_on_host(self) -> Path:
+        return self.files / WORKDIR[1:]
+
+    def run(
+        self, script: str, seconds: float, max_bytes: int, stdin: bytes | Path = b"", is_ours: bool = False
+    ) -> Result:
+        """Run bash code in the repository. It travels in front of its standard input, so its size is no limit.
+
+        Code that ``is_ours`` runs in a sandbox that no agent has touched, and is limited only in time and output.
+        """
+        workdir, half, watch = shlex.quote(self.workdir), max_bytes // 2, None
+        if is_ours:
+            script, limits = f"cd {workdir} || exit\n{script}", ":"
+        else:
+            if self._bytes_at_start is None:
+                self._bytes_at_start = 0 if self.is_layer else self.disk_bytes()
+            watch, limits = Watch(self.config, self._bytes_written, self.bytes_used), self._limits()
         launcher = (
-            f"export HOME={shlex.quote(self.home)} LANG=C.UTF-8 PAGER=cat; printf '{_STARTED}'; "
-            f'cd {shlex.quote(self.workdir)} && IFS= read -r -d "" verl_ext_code && eval "$verl_ext_code"'
+            f"export HOME={shlex.quote(self.home)} LANG=C.UTF-8 PAGER=cat; {{ {limits}; }} 2>/dev/null; "
+            f'printf \'{_STARTED}\'; cd {workdir} && IFS= read -r -d "" verl_ext_code && eval "$verl_ext_code"'
         )
-        start = time.monotonic()
-        reply = self._execute(launcher, seconds + _GRACE_SECONDS)
-        timed_out = reply["returncode"] != 0 and time.monotonic() - start >= seconds
-        _, started, output = reply["output"].partition(_STARTED)
+        code = os.fsencode(f"{self.task.shell_setup}\n{script}".replace("\0", ""))
+        try:
+            self._write_input(code + b"\0", stdin)
+            raw, status, killed = self._execute(["bash", "-c", launcher], seconds, half + len(_STARTED), watch)
+        except OSError as error:
+            raise SandboxError(f"{self.program} could not run a command: {error}") from error
+        before, started, output = raw.partition(_STARTED.encode())
         if not started:
-            said = f"{reply['output'][-1000:]} {reply['exception_info']}".strip() or "it timed out"
+            said = before[-1000:].decode(errors="replace").strip() or f"it was killed {killed or 'from outside'}"
             raise SandboxError(f"{self.program} could not run a command: {said}")
-        encoded = output.encode()
-        if truncated := len(encoded) > 2 * half:
-            output = b"\n[... output cut ...]\n".join([encoded[:half], encoded[-half:]]).decode(errors="ignore")
-        return Result(output, reply["returncode"], timed_out, truncated)
+        if not is_ours:
+            self.bytes_used = self._bytes_written()
+        if truncated := len(output) > 2 * half:
+            output = b"\n[... output cut ...]\n".join([output[:half], output[-half:]])
+        text = output.decode(errors="ignore" if truncated else "replace")
+        return Result(text.replace("\r\n", "\n").replace("\r", "\n"), status, killed, truncated)
 
-    def _execute(self, command: str, seconds: float) -> dict[str, Any]:
-        return self._environment.execute({"command": command}, timeout=seconds)
+    def _bytes_written(self) -> int:
+        return self.disk_bytes() - (self._bytes_at_start or 0)
 
-    def _set_limits(self, seconds: float, half_bytes: int = 2000, stdin: bytes = b"") -> None:
-        variables = [f"{name}={os.environ[name]}" for name in self.host_variables if name in os.environ]
-        (self.folder / "limits").write_text(
-            f"program={shlex.quote(self.program)} seconds={seconds} bytes={half_bytes}\n"
-            f"keep_stdin={int(self.keep_stdin)} variables=({shlex.join([*variables, f'TMPDIR={self.folder}'])})\n"
-        )
-        (self.folder / "input").write_bytes(stdin)
+    def _write_input(self, code: bytes, stdin: bytes | Path) -> None:
+        with open(self.folder / "input", "wb") as file:
+            file.write(code)
+            if isinstance(stdin, bytes):
+                file.write(stdin)
+            else:
+                with open(stdin, "rb") as source:
+                    shutil.copyfileobj(source, file)
+
+    def _execute(
+        self, program: list[str], seconds: float, half_bytes: int, watch: Watch | None
+    ) -> tuple[bytes, int, str | None]:
+        variables = {name: os.environ[name] for name in self.host_variables if name in os.environ}
+        variables["TMPDIR"] = str(self.folder)
+        try:
+            return run_limited(
+                [*self._entering(), *program], variables, self.folder / "input", seconds, half_bytes, watch
+            )
+        finally:
+            (self.folder / "input").write_bytes(b"")
+
+    def _on_host(self, *command: str | Path) -> str:
+        seconds = self.config.start_timeout
+        return subprocess.run(command, check=True, capture_output=True, errors="replace", timeout=seconds).stdout
 
     def close(self) -> None:
-        with suppress(RecursionError):
-            shutil.rmtree(self.folder, ignore_errors=True)
-        if self.folder.exists():  # a command took our permissions away, or nested folders too deep for Python
-            subprocess.run(["chmod", "-R", "u+rwX", self.folder], capture_output=True)
-            subprocess.run(["rm", "-rf", self.folder], capture_output=True)
+        self.on_close.close()

@@ -3,6 +3,7 @@
 import shlex
 from typing import Any
 
+from verl_ext.tasks.swe.limits import GB
 from verl_ext.tasks.swe.repository import read_bytes
 from verl_ext.tasks.swe.sandbox import Result, Sandbox
 
@@ -35,6 +36,7 @@ def call(sandbox: Sandbox, name: str, arguments: dict[str, Any]) -> str:
     wanted = next(each["function"]["parameters"]["required"] for each in SCHEMAS if each["function"]["name"] == name)
     if sorted(arguments) != sorted(wanted) or not all(isinstance(value, str) for value in arguments.values()):
         return f"Error: {name} takes these strings: {', '.join(wanted)}."
+    arguments = {key: value.encode(errors="replace").decode() for key, value in arguments.items()}  # lone surrogates
     return _bash(sandbox, **arguments) if name == "bash" else _edit(sandbox, **arguments)
 
 
@@ -44,15 +46,16 @@ def _run(sandbox: Sandbox, script: str, stdin: bytes = b"") -> Result:
 
 def _bash(sandbox: Sandbox, command: str) -> str:
     result = _run(sandbox, command)
-    if result.timed_out:
-        return f"{result.output}\n[killed after {sandbox.config.command_timeout:g} seconds]"
-    return f"{result.output}\n[exit status {result.status}]"
+    ending = f"killed {result.killed}" if result.killed else f"exit status {result.status}"
+    if sandbox.bytes_used >= sandbox.config.max_disk_gb * GB:
+        ending += "; the disk is full, so delete some files"
+    return f"{result.output}\n[{ending}]"
 
 
 def _edit(sandbox: Sandbox, path: str, old: str, new: str) -> str:
-    quoted, content = shlex.quote(path), new.encode(errors="replace")
+    quoted, content = shlex.quote(path), new.encode()
     if old:
-        before, target = read_bytes(sandbox, f"cat -- {quoted}", _MAX_FILE_BYTES), old.encode(errors="replace")
+        before, target = read_bytes(sandbox, f"cat -- {quoted}", _MAX_FILE_BYTES), old.encode()
         if before is None:
             return f"Error: can't read {path}, or it is too large."
         if (count := before.count(target)) != 1:

@@ -4,13 +4,16 @@ import asyncio
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AsyncExitStack, closing, suppress
 from typing import Any, TypeVar
 
 from verl_ext.config import SweConfig
 from verl_ext.tasks.swe import repository, tools
-from verl_ext.tasks.swe.grading import grade
-from verl_ext.tasks.swe.sandbox import Sandbox, SandboxError
+from verl_ext.tasks.swe.changes import Changes
+from verl_ext.tasks.swe.errors import SandboxError
+from verl_ext.tasks.swe.grading import Verdict, grade
+from verl_ext.tasks.swe.repository import Base
+from verl_ext.tasks.swe.sandbox import Sandbox
 from verl_ext.tasks.swe.task import SweTask
 
 T = TypeVar("T")
@@ -23,13 +26,12 @@ def _threads(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, thread_name_prefix="sandbox")
 
 
-class _Runner:
+class Runner:
     """A sandbox that starts at its first use, and the actions that it has run."""
 
     def __init__(self, task: SweTask, config: SweConfig) -> None:
         self.task, self.config = task, config
         self.sandbox: Sandbox | None = None
-        self.base_tree = ""
         self.done: list[tuple[Action, str]] = []
         self.error: SandboxError | None = None
         self.lock = asyncio.Lock()
@@ -52,24 +54,53 @@ class _Runner:
 
     def started(self) -> Sandbox:
         if self.sandbox is None:
-            self.sandbox, self.base_tree = repository.open_for_agent(self.task, self.config)
+            self.sandbox = repository.open_for_agent(self.task, self.config)[0]
         return self.sandbox
 
     def execute(self, action: Action) -> None:
-        self.done.append((action, tools.call(self.started(), *action)))
+        sandbox = self.started()
+        try:
+            observation = tools.call(sandbox, *action)
+        except SandboxError:
+            # An agent that deletes its own shell is graded like any other: a crash would spare it the 0.
+            if not self.done or _works(sandbox):
+                raise
+            with closing(repository.open_for_agent(self.task, self.config)[0]) as untouched:
+                if not _works(untouched):
+                    raise
+            observation = "Error: an earlier command broke the sandbox, and no shell starts in it any more."
+        self.done.append((action, observation))
 
-    def become_copy_of(self, other: "_Runner") -> None:
+    def become_copy_of(self, other: "Runner") -> None:
         with suppress(SandboxError):  # the actions are then executed again instead
-            self.sandbox, self.base_tree = repository.copy_of(other.started()), other.base_tree
+            self.sandbox = repository.copy_of(other.started())
             self.done = list(other.done)
 
-    async def close(self) -> None:
-        self.error = None
+    def close_and_grade(self, base: Base) -> Verdict:
+        if self.sandbox is None:
+            return grade(base, None)
+        with closing(Changes(self.sandbox, base.stages)) as changes:
+            self.sandbox.close()
+            return grade(base, changes)
+
+    def close(self) -> None:
         if self.sandbox is not None:
-            await self.blocking(self.sandbox.close)
+            self.sandbox.close()
+
+    async def in_any_case(self, function: Callable[[], None]) -> None:
+        self.error = None
+        await self.blocking(function)
 
 
-_shared_by_group: dict[str, _Runner] = {}
+def _works(sandbox: Sandbox) -> bool:
+    try:
+        sandbox.run(":", sandbox.config.command_timeout, 200)
+    except SandboxError:
+        return False
+    return True
+
+
+_shared_by_group: dict[str, Runner] = {}
 
 
 class Workspace:
@@ -80,26 +111,33 @@ class Workspace:
     """
 
     def __init__(self, task: SweTask, config: SweConfig, group: str) -> None:
-        self._own = _Runner(task, config)
+        self._own = Runner(task, config)
         self._group = group
         self._actions: list[Action] = []
-        self._shared: _Runner | None = None
+        self._shared: Runner | None = None
+        self._is_over = False
 
     async def __aenter__(self) -> "Workspace":
+        self._base = Base.of(self._own.task, self._own.config)
         if self._own.config.clone_prefix:
-            self._shared = _shared_by_group.setdefault(self._group, _Runner(self._own.task, self._own.config))
+            self._shared = _shared_by_group.setdefault(self._group, Runner(self._own.task, self._own.config))
             self._shared.users += 1
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        try:
-            await self._leave_shared()
-        finally:
-            await self._own.close()
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._own.in_any_case, self._base.close)
+            stack.push_async_callback(self._own.in_any_case, self._own.close)
+            stack.push_async_callback(self._leave_shared)
+            self._is_over = True
+            async with self._own.lock:  # if one call of a turn failed, the next may be under way
+                pass
 
     async def act(self, name: str, arguments: dict[str, Any], replayed: bool = False) -> str:
         action = (name, arguments)
         async with self._own.lock:  # the calls of one turn run in their order
+            if self._is_over:
+                raise SandboxError("The episode is over.")
             observation = await self._act_with_siblings(action) if replayed else None
             if observation is None:
                 await self._take_own_sandbox()
@@ -108,13 +146,14 @@ class Workspace:
             self._actions.append(action)
             return observation
 
-    async def passes(self) -> bool:
-        own = self._own
+    async def verdict(self) -> Verdict:
+        """This ends the episode: its sandbox is closed before the tests start."""
+        self._is_over = True
         await self._take_own_sandbox()
-        patch: bytes | None = b""
-        if own.sandbox is not None:
-            patch = await own.blocking(repository.read_patch, own.sandbox, own.base_tree)
-        return patch is not None and await own.blocking(grade, own.task, own.config, patch)
+        return await self._own.blocking(self._own.close_and_grade, self._base)
+
+    async def passes(self) -> bool:
+        return bool(await self.verdict())
 
     async def _act_with_siblings(self, action: Action) -> str | None:
         if (shared := self._shared) is None:
@@ -140,4 +179,4 @@ class Workspace:
             shared.users -= 1
             if not shared.users:
                 del _shared_by_group[self._group]
-                await shared.close()
+                await shared.in_any_case(shared.close)

@@ -1,0 +1,211 @@
+"""Runs inside the grading sandbox, as ``sitecustomize``. It reports each result from the test runner's own objects,
+through a pipe that the tests' output never reaches, and keeps modules that the agent added from replacing others.
+
+A task's Python may be as old as 3.5, or 2.7, where this does nothing. So it has type comments, and no f-strings. It
+imports nothing that Python has not loaded already.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any  # noqa: F401
+
+HERE = os.path.dirname(os.path.abspath(__file__))
+running = []  # type: list[Any]
+"""The runner that is at work. One that a test starts is not reported."""
+
+
+def send(*fields):
+    # type: (*Any) -> None
+    line = b"\t".join(str(field)[:2000].encode("unicode_escape") for field in fields)
+    descriptor = _open(pipe, os.O_WRONLY)  # each time, because a test may close or count descriptors
+    _write(descriptor, b"\n" + line + b"\n")
+    _close(descriptor)
+
+
+def leave_children_alone():
+    # type: () -> None
+    others = [each for each in os.environ.pop("PYTHONPATH", "").split(":") if each != HERE]
+    if any(others):
+        os.environ["PYTHONPATH"] = ":".join(others)
+    os.environ.pop("VERL_EXT_REPORT", None)
+
+
+class PytestPlugin:
+    def __init__(self, config):
+        # type: (Any) -> None
+        self.config = config
+
+    def pytest_configure(self):
+        # type: () -> None
+        running.append(self)
+        option = self.config.option
+        option.ignore = list(option.ignore or []) + [each for each in added if each.endswith((".py", ".txt", ".rst"))]
+        if hasattr(self.config, "workerinput") or not getattr(option, "numprocesses", None):
+            leave_children_alone()  # but for xdist's workers, which must not load the agent's modules either
+
+    def pytest_unconfigure(self):
+        # type: () -> None
+        del running[:]
+
+    def pytest_collectreport(self, report):
+        # type: (Any) -> None
+        if not report.passed:
+            self.send("unloaded", "ERROR" if report.failed else "SKIPPED", report)
+
+    def pytest_runtest_logreport(self, report):
+        # type: (Any) -> None
+        if hasattr(report, "wasxfail") and not report.failed:
+            self.send("test", "XFAIL" if report.skipped else "XPASS", report)
+        elif report.failed:
+            self.send("test", "FAILED" if report.when == "call" else "ERROR", report)
+        elif report.skipped or (report.passed and report.when == "call"):
+            self.send("test", report.outcome.upper(), report)
+
+    def pytest_sessionfinish(self):
+        # type: () -> None
+        terminal = self.config.pluginmanager.getplugin("terminalreporter")
+        if not hasattr(self.config, "workerinput"):
+            send("finish", getattr(terminal, "reportchars", ""))
+
+    def send(self, kind, status, report):
+        # type: (str, str, Any) -> None
+        crash = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
+        reason = getattr(report, "wasxfail", "") or crash.partition("\n")[0]
+        if not hasattr(self.config, "workerinput"):
+            send(kind, status, self.config.cwd_relative_nodeid(report.nodeid), reason)
+
+
+def watch_pytest(module):
+    # type: (Any) -> None
+    stock = module.get_config
+
+    def get_config(*args, **kwargs):
+        # type: (*Any, **Any) -> Any
+        config = stock(*args, **kwargs)
+        if not running:
+            if "PYTEST_XDIST_WORKER" not in os.environ:
+                send("start", "pytest")
+            config.pluginmanager.register(PytestPlugin(config))
+        return config
+
+    module.get_config = get_config
+
+
+def before(owner, name, note):
+    # type: (Any, str, Any) -> None
+    stock = getattr(owner, name)
+
+    def method(self, *args, **kwargs):
+        # type: (Any, *Any, **Any) -> Any
+        if running in ([], [self]):
+            note(self, *args)
+        return stock(self, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def watch_unittest(module):
+    # type: (Any) -> None
+    def start(result, *_):
+        # type: (Any, *Any) -> None
+        running[:] = [result]
+        leave_children_alone()
+
+    def note(status, test):
+        # type: (str, Any) -> None
+        kind = type(test)
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None) or kind.__module__
+        name = "::".join(filter(None, [file, kind.__name__, getattr(test, "_testMethodName", "")]))
+        is_unloaded = kind.__module__ == "unittest.loader"
+        send("start", "unittest")
+        send("unloaded" if is_unloaded else "test", status, name, test.shortDescription() or test)
+
+    def note_part(result, test, part, error):
+        # type: (Any, Any, Any, Any) -> None
+        if error:
+            note("SUBFAILED", test)
+
+    before(module.TestResult, "startTest", start)
+    before(module.TestResult, "stopTest", lambda *_: running.clear())
+    before(module.TestResult, "addSubTest", note_part)
+    statuses = {"Success": "PASSED", "Failure": "FAILED", "Error": "ERROR", "Skip": "SKIPPED"}
+    for name, status in dict(statuses, ExpectedFailure="XFAIL", UnexpectedSuccess="XPASS").items():
+        before(module.TestResult, "add" + name, noting(note, status))
+
+
+def noting(note, status):
+    # type: (Any, str) -> Any
+    return lambda runner, *args: note(status, args[0] if args else runner)
+
+
+def watch_sympy(module):
+    # type: (Any) -> None
+    current = [""]
+
+    def enter(_, function):
+        # type: (Any, Any) -> None
+        current[0] = function.__name__
+
+    if hasattr(module, "PyTestReporter"):
+        reporter = module.PyTestReporter
+        before(reporter, "start", lambda *_: send("start", "sympy"))
+        before(reporter, "entering_test", enter)
+        before(reporter, "import_error", lambda _, file, *more: send("unloaded", "ERROR", file, ""))
+        statuses = {"pass": "PASSED", "fail": "FAILED", "exception": "ERROR", "skip": "SKIPPED", "xfail": "XFAIL"}
+        for name, status in statuses.items():
+            before(reporter, "test_" + name, noting(lambda status, _: send("test", status, current[0], ""), status))
+
+
+WATCHERS = {
+    "_pytest.config": watch_pytest,
+    "unittest.result": watch_unittest,
+    "sympy.testing.runtests": watch_sympy,
+    "sympy.utilities.runtests": watch_sympy,
+}
+
+
+def is_added(spec):
+    # type: (Any) -> bool
+    folder, _, name = (getattr(spec, "origin", None) or "").rpartition("/")
+    return name.partition(".")[0] in added_names and _realpath(folder) + "/" + name in added
+
+
+def find_spec(name, path=None, target=None):
+    # type: (str, Any, Any) -> Any
+    spec = stock_find_spec(name, path, target)
+    if path is None and is_added(spec):
+        others = (stock_find_spec(name, [entry], target) for entry in sys.path)
+        spec = next((each for each in others if each and each.has_location and not is_added(each)), spec)
+    if spec and name in WATCHERS:
+        execute = spec.loader.exec_module
+
+        def exec_module(module):
+            # type: (Any) -> None
+            execute(module)
+            WATCHERS[name](module)
+
+        spec.loader.exec_module = exec_module
+    return spec
+
+
+sys.path[:] = [each for each in sys.path if each != HERE]
+if "_frozen_importlib_external" in sys.modules:
+    finder = sys.modules["_frozen_importlib_external"].PathFinder
+    stock_find_spec = finder.find_spec
+    _open, _write, _close, _realpath = os.open, os.write, os.close, os.path.realpath  # tests may replace these
+    try:
+        pipe = os.environ["VERL_EXT_REPORT"]
+        os.close(os.open(pipe, os.O_WRONLY))
+        with open(os.path.join(HERE, "added"), "rb") as listing:
+            added = set(os.fsdecode(listing.read()).split("\0"))
+    except (KeyError, OSError):
+        pass
+    else:
+        added_names = {each.rpartition("/")[2].partition(".")[0] for each in added if each}
+        finder.find_spec = staticmethod(find_spec)
+    displaced = stock_find_spec("sitecustomize")
+    if displaced and displaced.has_location:
+        exec(displaced.loader.get_code("sitecustomize"), {"__name__": "sitecustomize", "__file__": displaced.origin})
