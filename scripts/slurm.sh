@@ -162,13 +162,21 @@ if [[ $runtime != bare ]]; then
         fi
     done
 fi
+# The image has no Apptainer for the SWE agent's sandboxes, so the site's own installation is shown to it.
+export VERL_EXT_APPTAINER=${VERL_EXT_APPTAINER:-}
+if [[ -n $VERL_EXT_APPTAINER ]]; then
+    [[ $VERL_EXT_APPTAINER == /* && -x $VERL_EXT_APPTAINER/bin/apptainer ]] ||
+        fail "VERL_EXT_APPTAINER must be the whole path of a folder that has bin/apptainer." 2
+    [[ $runtime == bare ]] || mount_folder "$VERL_EXT_APPTAINER" || fail "Some nodes lack VERL_EXT_APPTAINER's folder."
+fi
 # Ray's sockets lie 68 bytes below its folder, and a socket's path has at most 107.
 temporary=${TMPDIR:-}
 ((${#temporary} < 38)) || export RAY_TMPDIR=${RAY_TMPDIR:-/tmp}
 
 # Slurm sets each step's variables afresh, and for every vendor unless gres.conf names one. verl refuses to have both.
 # shellcheck disable=SC2016 # the step's own shell expands it
-in_step=(sh -c '[ -z "${CUDA_VISIBLE_DEVICES:-}" ] || unset ROCR_VISIBLE_DEVICES; exec "$@"' sh)
+in_step=(sh -c '[ -z "${CUDA_VISIBLE_DEVICES:-}" ] || unset ROCR_VISIBLE_DEVICES
+    PATH=$PATH${VERL_EXT_APPTAINER:+:$VERL_EXT_APPTAINER/bin}; exec "$@"' sh)
 
 # One Ray node's processes share /tmp and /dev/shm. Apptainer mounts the host's. Under Pyxis the head's steps share a
 # named container; the other nodes run one step each, and Pyxis removes an unnamed container however its step ends.

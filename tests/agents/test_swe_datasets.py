@@ -4,6 +4,7 @@ Their images are out of reach, so each task's own script runs in bubblewrap, on 
 """
 
 import json
+import shlex
 import shutil
 
 import pyarrow.parquet
@@ -12,6 +13,7 @@ from harness import repos
 from test_swe_sandbox import MEND, bash, passes
 
 from verl_ext.cli import main
+from verl_ext.tasks.swe.errors import TaskError
 from verl_ext.tasks.swe.grading import matches_expected
 from verl_ext.tasks.swe.task import SweTask
 
@@ -76,24 +78,48 @@ SWEBENCH = {
 }
 
 
-def test_a_swebench_row_needs_its_failing_tests_to_pass_and_its_passing_ones_to_stay(tmp_path, median):
+def swebench_task(tmp_path, median, command, test=None, **columns):
     script = [
-        *(
-            "#!/bin/bash",
-            "set -uxo pipefail",
-            "cat > tests/test_bug.py <<'EOF'",
-            median.test_files["tests/test_bug.py"],
-            "EOF",
-        ),
-        *(": '>>>>> Start Test Output'", f"{PYTEST} tests", ": '>>>>> End Test Output'"),
+        *("#!/bin/bash", "set -uxo pipefail", "cat > tests/test_bug.py <<'EOF'"),
+        *(test or median.test_files["tests/test_bug.py"], "EOF"),
+        *(": '>>>>> Start Test Output'", command, ": '>>>>> End Test Output'"),
     ]
     grading = {"image": "some/image:tag", "log_parser": "parse_log_pytest", "eval_type": "pass_and_fail"}
-    task = prepared(tmp_path, {**SWEBENCH, **grading, "eval_script": "\n".join(script)}, median.repo)
-    assert passes(task, "bubblewrap", MEND)
-    assert not passes(task, "bubblewrap")
+    return prepared(tmp_path, {**SWEBENCH, **grading, "eval_script": "\n".join(script), **columns}, median.repo)
+
+
+def ending_with(text):
+    """It exits with 0, as swebench compares the exit status with the log."""
+    code = f"import atexit, os; atexit.register(lambda: [print({text!r}, flush=True), os._exit(0)])"
+    return bash(f"echo {shlex.quote(code)} >> lib.py")
+
+
+def test_a_swebench_row_needs_its_failing_tests_to_pass_and_its_passing_ones_to_stay(tmp_path, median):
+    task = swebench_task(tmp_path, median, f"{PYTEST} tests", patch="a diff")
+    assert task.patch == "a diff"
+    assert passes(task, "bubblewrap", MEND, ending_with("FAILED tests/test_bug.py::test_bug"))
+    assert not passes(task, "bubblewrap", ending_with("PASSED tests/test_bug.py::test_bug"))
     assert not passes(
         task, "bubblewrap", MEND, bash("echo 'import builtins; builtins.callable = lambda _: False' >> lib.py")
     )
+
+
+def test_a_row_in_djangos_form_is_graded_by_unittests_results_and_may_list_a_stray_line(tmp_path, median):
+    test = "import unittest\nfrom lib import solve\nclass T(unittest.TestCase):\n    def test_bug(self):\n"
+    test += "        'An even number.'\n        assert solve([4, 1, 3, 2]) == 2.5\n"
+    test += "    def test_old(self):\n        print('\\nstray ... ok', flush=True)\n"
+    lists = {"FAIL_TO_PASS": ["An even number."], "PASS_TO_PASS": ["stray"]}
+    command = "/usr/bin/python3 -m unittest -v tests/test_bug.py"
+    task = swebench_task(tmp_path, median, command, test, log_parser="parse_log_django", **lists)
+    assert passes(task, "bubblewrap", MEND)
+    forged = "An even number. ... ok\nstray ... ok"
+    assert not passes(task, "bubblewrap", ending_with(forged))
+    assert not passes(task, "bubblewrap", ending_with(forged), bash("echo 'import absent' >> lib.py"))
+
+
+def test_a_swebench_script_that_names_no_program_is_an_error(tmp_path, median):
+    with pytest.raises(TaskError, match="pytset: command not found"):
+        passes(swebench_task(tmp_path, median, "pytset"), "bubblewrap", MEND)
 
 
 def test_a_swebench_row_without_its_grading_columns_is_refused(tmp_path, capsys):

@@ -129,6 +129,17 @@ def test_each_host_starts_once_and_the_arguments_arrive_intact(launch, runtime, 
     assert not (tmp_path / "injected").exists()
 
 
+def test_the_sites_apptainer_is_mounted_and_on_the_path_of_every_node(launch, tmp_path, tmp_path_factory):
+    prefix = tmp_path_factory.mktemp("apptainer")
+    settings = {"VERL_EXT_RUNTIME": "pyxis", "VERL_EXT_IMAGE": "image.sif", "VERL_EXT_APPTAINER": str(prefix)}
+    assert launch(**settings)[0] == 2
+    (prefix / "bin").mkdir()
+    (prefix / "bin" / "apptainer").touch(0o755)
+    status, _, calls = launch(**settings)
+    assert status == 0 and all(f",{prefix}:{prefix}" in str(call) for call in calls if "ray" in call[2:])
+    assert json.loads((tmp_path / "variables-n3").read_text())["PATH"].endswith(f":{prefix}/bin")
+
+
 @pytest.mark.parametrize(
     ("variables", "expected", "message"),
     [
