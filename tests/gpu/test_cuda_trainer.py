@@ -60,9 +60,10 @@ class CudaScenarios:
     def megatron(self):
         """A shipped recipe, with the tiny model and its task."""
         recipe = [f"--config-dir={ROOT / 'recipes'}", "--config-name=qwen3_4b_math", "parallel.tensor=1"]
+        methods = ["ext=thin_gate_decay", *(each for each in COMMON if each != "+ext=both")]
         small = ["trainer.save_freq=-1", "trainer.test_freq=-1", f"{ROLLOUT}.max_model_len=null"]
         kernels = [f"++{ACTOR}.megatron.override_transformer_config.{name}=false" for name in NO_FUSIONS]
-        return dict(overrides=[*recipe, *(each for each in COMMON if each != "+ext=both"), *small, *kernels])
+        return dict(overrides=[*recipe, *methods, *small, *kernels])
 
 
 @pytest.fixture(scope="module")

@@ -29,9 +29,10 @@ def _watch_log_probs(module):
 @when_imported("verl.workers.engine.megatron.transformer_impl")
 def _watch_megatron(module):
     @patch_function_wrapper(module, "MegatronEngine.initialize")
-    def initialize(original, _, args, kwargs):
+    def initialize(original, engine, args, kwargs):
         from harness import megatron_shims
 
+        engine.rank = torch.distributed.get_rank()  # the probe asks for it, and only FSDP's engine has one
         megatron_shims.adapt_megatron_bridge()
         megatron_shims.replace_kernels()
         return original(*args, **kwargs)
