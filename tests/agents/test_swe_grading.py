@@ -138,6 +138,12 @@ FIXES = [
         **hidden_test(f"import socket\nsocket.create_server(('localhost', 0)).close()\n{BUG_TEST}"),
     ),
     *case("one name for two tests, fixed", FIX, 1, **ONE_NAME),
+    *case(
+        "rewritten assertions, in a package of tests",
+        FIX,
+        1,
+        **hidden_test(f"assert '@pytest_ar' in globals()\n{BUG_TEST}", **{"tests/__init__.py": ""}),
+    ),
     *case("unittest", FIX, 1, **UNITTEST),
     *case("PYTHONPATH", FIX, 1, test_script=f"PYTHONPATH=. {PYTEST} tests"),
 ]

@@ -173,8 +173,8 @@ def is_added(spec):
     return name.partition(".")[0] in added_names and _realpath(folder) + "/" + name in added
 
 
-def find_spec(name, path=None, target=None):
-    # type: (str, Any, Any) -> Any
+def find_spec(_, name, path=None, target=None):
+    # type: (Any, str, Any, Any) -> Any
     spec = stock_find_spec(name, path, target)
     if path is None and is_added(spec):
         others = (stock_find_spec(name, [entry], target) for entry in sys.path)
@@ -205,7 +205,7 @@ if "_frozen_importlib_external" in sys.modules:
         pass
     else:
         added_names = {each.rpartition("/")[2].partition(".")[0] for each in added if each}
-        finder.find_spec = staticmethod(find_spec)
+        finder.find_spec = classmethod(find_spec)
     displaced = stock_find_spec("sitecustomize")
     if displaced and displaced.has_location:
         exec(displaced.loader.get_code("sitecustomize"), {"__name__": "sitecustomize", "__file__": displaced.origin})
