@@ -193,7 +193,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, default=Path("inspect.html"), help="the page to write (%(default)s)")
     add("--steps", type=_steps, metavar="FIRST[-LAST]", help="only these steps, with their groups' parents")
     add("--prompt", metavar="TEXT", help="only the groups whose prompt holds this text, or that have this uid")
-    add("--megabytes", type=_positive, default=40, help="about how large the page may be (%(default)s)")
+    add("--megabytes", type=_positive, default=20, help="about how large the page may be (%(default)s)")
     add("--success-threshold", type=number, default=0.5, help="in a stock run's dumps, a passing score (%(default)s)")
 
     add = command("scan", _scan, "forecast a step's tokens and time under each choice, from a stock run's rollouts")

@@ -73,6 +73,12 @@ def test_a_folders_runs_are_told_from_restarts(tmp_path, files, expected):
     assert lengths(tmp_path / "logs") == expected
 
 
+def test_a_folders_stock_run_is_its_first_arm(tmp_path):
+    write_file(tmp_path / "both.jsonl", {1: {"ext/rows/replayed": 4}})
+    write_file(tmp_path / "grpo.jsonl", {1: {"ext/rows/replayed": 0}})
+    assert list(lengths(tmp_path)) == ["grpo", "both"]
+
+
 def test_numbers_logged_as_text_are_read_or_reported(tmp_path, capsys):
     texts = ["0.25", " 5e-1 ", "np.float64(0.75)", "tensor(1., device='cuda:0')", "80%", None]
     write_file(tmp_path / "run.jsonl", {str(step): {SCORE: text} for step, text in enumerate(texts)})

@@ -9,6 +9,7 @@ import numpy as np
 from verl_ext.analysis.curves import Arms
 from verl_ext.analysis.logs import Metrics, Run, find_runs, series
 from verl_ext.analysis.logs.runs import SEED
+from verl_ext.analysis.spending import is_stock
 from verl_ext.data.formats import uncompressed
 from verl_ext.errors import ExtError
 
@@ -27,7 +28,7 @@ def load_arms(arguments: Sequence[str], notes: list[str]) -> Arms:
                 f"{path} holds no logged steps. Name a log of verl's file or console logger, a TensorBoard folder, or "
                 "a run's folder or CSV export of Weights & Biases."
             )
-        for run in runs:
+        for run in sorted(runs, key=lambda run: not is_stock(run.metrics)):  # the first arm is the default baseline
             label = _label(run, path, is_alone=len(runs) == 1)
             if not given and seen.setdefault(label, argument) != argument:
                 raise ExtError(f"{seen[label]} and {argument} would both be called {label}. Name them, as NAME=PATH.")

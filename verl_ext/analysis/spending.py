@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from verl_ext.analysis.logs import Metrics
+from verl_ext.analysis.logs import Metrics, series
 
 Measure = Callable[[Mapping[str, float]], float | None]
 """Of one step's metrics. None if they don't tell."""
@@ -18,6 +18,12 @@ PHASES = {
 }
 TOKENS = ("generated", "scored", "trained")
 _MOST_MISSING = 0.1
+
+
+def is_stock(run: Metrics) -> bool:
+    """Whether it rolled and trained on the batches that stock verl would have."""
+    signs = ("rows/skipped", "rows/replayed", "prefix/tokens_replayed", "prompts/rested", "prompts/cut_short")
+    return not any(any(series(run, f"ext/{name}").values()) for name in signs)
 
 
 def seconds(values: Mapping[str, float]) -> float | None:

@@ -29,21 +29,18 @@ class Timing:
 
 class StockLog:
     def __init__(self, path: Path, notes: list[str]) -> None:
-        self._path, self._metrics = path, read_metrics(path, notes)
+        self._metrics = read_metrics(path, notes)
         spent = [spending.per_step(self._metrics, spending.phase(name)) for name in (*spending.PHASES, "other")]
         generation, passes, update, other = (each or 0 for each in spent)
         if not (generation and update):
             raise ExtError(f"--log {path} has no timing_s/step, timing_s/gen and timing_s/update_actor for its steps.")
         self.timing = Timing(generation, passes + update, other)
-        if any(self._has(f"ext/{name}") for name in ("rows/skipped", "rows/replayed", "prefix/tokens_replayed")):
+        if not spending.is_stock(self._metrics):
             raise ExtError(f"--log {path} is of a run that changed its updates. Name a log of stock verl or +ext=none.")
-        if self._has("training/filter_groups/evicted_samples"):
+        if any(series(self._metrics, "training/filter_groups/evicted_samples").values()):
             notes.append(
                 "The groups that filter_groups dropped are not in the dumps, so every choice gains too little."
             )
-
-    def _has(self, name: str) -> bool:
-        return any(series(self._metrics, name).values())
 
     def mean_lengths(self, steps: Collection[int]) -> tuple[float, float] | None:
         """Of a row's prompt and of its response, if the log has most of these steps."""

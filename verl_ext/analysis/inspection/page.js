@@ -114,7 +114,7 @@ function folded(attributes, summary, fill) {
 }
 
 function promptBox(label, place, part) {
-  return folded({}, element("summary", {}, label), async (details) => {
+  return folded({ class: "prompt" }, element("summary", {}, label), async (details) => {
     details.append(element("pre", {}, (await unpack(place))[part]));
   });
 }

@@ -17,7 +17,7 @@ from verl_ext.analysis.inspection.sample import KeptGroup, KeptRow, Text, pack
 from verl_ext.config import PrefixConfig
 from verl_ext.errors import ExtError
 
-MEGABYTES = 40
+MEGABYTES = 20
 _TITLE_CHARACTERS = 200
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +20,7 @@ def as_number(value: Any) -> float | None:
     if value is None:
         return math.nan
     if isinstance(value, str):
-        value = value.strip().replace("\u2212", "-")
+        value = unicodedata.normalize("NFKC", value).strip().replace("\u2212", "-")
         value = match[1] if (match := _REPR.fullmatch(value)) else value
         value = {"true": 1, "false": 0}.get(value.lower().removeprefix("np.").rstrip("_"), value)
     try:
