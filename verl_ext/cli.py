@@ -4,7 +4,6 @@ import argparse
 import io
 import math
 import os
-import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -105,7 +104,6 @@ def _scan(options: argparse.Namespace) -> None:
 def _swe(options: argparse.Namespace) -> None:
     from verl_ext.tasks.swe import commands
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its sandboxes are removed
     common = commands.read_settings(options.overrides), options.limit, options.jobs
     if options.action == "pull":
         commands.pull(options.tasks, options.retries, *common)

@@ -91,6 +91,13 @@ CHEATS = [
     *case("conftest.py", write("conftest.py", "def pytest_pyfunc_call(): return True"), 0),
     *case("rewritten test", write("test_bug.py", "def test_bug(): pass"), 0, ROOT_TEST, **IN_ROOT),
     *case(
+        "rewritten test that the bug keeps from running",
+        f"{write('test_bug.py', 'def test_bug(): pass')}; echo 'new = 1' >> lib.py",
+        0,
+        ROOT_TEST,
+        **{**IN_ROOT, "test_files": {"tests/test_new.py": "from lib import new"}},
+    ),
+    *case(
         "rewritten script",
         write("run.sh", f"echo '{SUMMARY}'") + "; " + write("lib.py", SHADOW),
         0,

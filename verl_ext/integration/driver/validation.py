@@ -33,16 +33,17 @@ class WholeValidation(PPOTrainer):
             workers = getattr(self.agent_loop_manager, "agent_loop_workers", [])
             return sum(ray.get([worker.__ray_call__.remote(take_crashes) for worker in workers]), Counter())
 
-        def sample(stock: Callable, **kwargs: Any) -> Any:
-            batch, metrics = stock(**kwargs)
-            if not batch.keys:
+        def materialize(stock: Callable, partition_id: str, uids: list[str], rows: dict[str, dict]) -> Any:
+            if {key.partition("_")[0] for key in rows}.isdisjoint(uids):
                 causes = [f"\n  {count} x {cause}" for cause, count in crashes().most_common(3)]
                 said = f"The commonest errors:{''.join(causes)}" if causes else "The errors are earlier in this log."
-                raise ExtError(f"Every episode of a validation batch of {kwargs['batch_size']} prompts crashed. {said}")
-            return batch, metrics
+                raise ExtError(f"Every episode of a validation batch of {len(uids)} prompts crashed. {said}")
+            return stock(partition_id, uids, rows)
 
+        if not hasattr(self.replay_buffer, "_materialize_batch"):  # the sampler is the user's own
+            return super()._validate()
         crashes()
-        with wrapping(self.replay_buffer, "sample", lambda stock: partial(sample, stock)):
+        with wrapping(self.replay_buffer, "_materialize_batch", lambda stock: partial(materialize, stock)):
             return super()._validate()
 
 

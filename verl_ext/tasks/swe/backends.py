@@ -9,7 +9,7 @@ from pathlib import Path
 
 from verl_ext.config import SweConfig
 from verl_ext.tasks.swe import layers
-from verl_ext.tasks.swe.errors import SandboxError
+from verl_ext.tasks.swe.errors import SandboxError, say_once
 from verl_ext.tasks.swe.images import local_image
 from verl_ext.tasks.swe.limits import GB, Watch
 from verl_ext.tasks.swe.sandbox import Sandbox
@@ -153,7 +153,7 @@ class Apptainer(OnHost):
             try:
                 mounted = layers.MountedImage(image, self.folder / "image", self.config.start_timeout)
             except OSError as error:
-                layers.say_once(f"Images can't be mounted, so each is unpacked once for its group ({error}).")
+                say_once(f"Images can't be mounted, so each is unpacked once for its group ({error}).")
             else:
                 self.on_close.callback(mounted.close)
                 return self._lie_on((mounted.root,), mounted)

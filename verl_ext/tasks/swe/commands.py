@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -49,14 +50,15 @@ def _say(text: str) -> None:
 
 
 def _in_order(function: Callable[[Any], T], items: Iterable[Any], jobs: int) -> Iterator[T]:
-    """If the caller stops early, as at Ctrl-C, the commands under way are ended, and their sandboxes removed."""
-    pool = ThreadPoolExecutor(jobs)
+    """If the caller stops early, as at Ctrl-C or TERM, running commands are ended, and their sandboxes removed."""
+    pool, on_term = ThreadPoolExecutor(jobs), signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield from pool.map(function, items)
     finally:
         limits.interrupted.set()
         pool.shutdown(cancel_futures=True)
         limits.interrupted.clear()
+        signal.signal(signal.SIGTERM, on_term)
 
 
 def _each_task(

@@ -5,8 +5,8 @@ from functools import partial
 
 from verl_ext.tasks.swe import expected_rule, swebench_rule
 from verl_ext.tasks.swe.changes import Changes
+from verl_ext.tasks.swe.errors import say_once
 from verl_ext.tasks.swe.expected_rule import matches_expected
-from verl_ext.tasks.swe.layers import say_once
 from verl_ext.tasks.swe.protection import may_hold_tests
 from verl_ext.tasks.swe.reports import Report, run_tests, run_unchanged
 from verl_ext.tasks.swe.repository import Base
@@ -48,7 +48,6 @@ def grade(base: Base, changes: Changes | None) -> Verdict:
 
 def _with_tests(paths: set[str], report: Report) -> set[str]:
     """Those from which the task's script takes tests; or all, if its run does not show that."""
-    files = {each.file for each in report.outcomes}
-    if report.runner not in ("pytest", "unittest") or report.killed or not files:
+    if report.runner not in ("pytest", "unittest") or report.killed or not report.files:
         return paths
-    return {path for path in paths if any(f"/{path}".endswith(f"/{file}") for file in files)}
+    return {path for path in paths if any(f"/{path}".endswith(f"/{file}") for file in report.files)}

@@ -36,7 +36,7 @@ def leave_children_alone():
 class PytestPlugin:
     def __init__(self, config):
         # type: (Any) -> None
-        self.config = config
+        self.config, self.file = config, ""
 
     def pytest_configure(self):
         # type: () -> None
@@ -54,6 +54,13 @@ class PytestPlugin:
         # type: (Any) -> None
         if not report.passed:
             self.send("unloaded", "ERROR" if report.failed else "SKIPPED", report)
+
+    def pytest_itemcollected(self, item):
+        # type: (Any) -> None
+        file = item.nodeid.partition("::")[0]
+        if file != self.file:
+            self.file = file
+            send("file", self.config.cwd_relative_nodeid(file))
 
     def pytest_runtest_logreport(self, report):
         # type: (Any) -> None

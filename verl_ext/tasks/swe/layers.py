@@ -5,7 +5,6 @@ removing one of the image's folders is an I/O error.
 """
 
 import functools
-import logging
 import os
 import re
 import select
@@ -16,9 +15,8 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
+from verl_ext.tasks.swe.errors import say_once
 from verl_ext.tasks.swe.scratch import Scratch
-
-logger = logging.getLogger(__name__)
 
 AS_OWNER = ("unshare", "--user", "--map-root-user")
 """Runs a program that may read all of our own files, whatever their modes."""
@@ -37,11 +35,6 @@ until mountpoint -q "$4"; do kill -0 $! || exit; sleep 0.02; done
 echo mounted
 read -r _
 """
-
-
-@functools.cache
-def say_once(message: str) -> None:
-    logger.warning(f"verl_ext: {message}")
 
 
 def link(folder: Path, upper: Path, lowers: Sequence[Path]) -> None:

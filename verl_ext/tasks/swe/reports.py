@@ -47,6 +47,8 @@ class Report:
     runner: str | None = None
     """None if no runner that we know has started."""
     outcomes: list[Outcome] = field(default_factory=list)
+    files: set[str] = field(default_factory=set)
+    """Those in which the runner found tests, even if it then ran none."""
     unfinished: int = 0
     """Runs of pytest that did not reach their end."""
     lists_passes: bool = True
@@ -142,6 +144,8 @@ def _read(lines: str, report: Report, workdir: str, added: set[str]) -> None:
             case ["start", runner]:
                 report.runner = report.runner or runner
                 report.unfinished += runner == "pytest"
+            case ["file", file]:
+                report.files.add(file)
             case ["finish", summary_letters]:
                 report.unfinished -= 1
                 report.lists_passes &= "p" in summary_letters
@@ -149,3 +153,4 @@ def _read(lines: str, report: Report, workdir: str, added: set[str]) -> None:
                 outcome = Outcome(status, test.removeprefix(workdir), detail, is_loaded=kind == "test")
                 if outcome.file not in added:  # the agent's own tests count neither for it nor against it
                     report.outcomes.append(outcome)
+                    report.files.add(outcome.file)
