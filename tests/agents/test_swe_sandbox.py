@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -179,6 +180,15 @@ def test_the_agents_sandbox_is_closed_before_the_tests_start(make_task, monkeypa
 @pytest.mark.parametrize("backend", ["apptainer"])
 def test_an_agent_that_deletes_its_shell_is_graded_all_the_same(make_task):
     assert passes(make_task(), "apptainer", MEND, bash("rm -r /usr/bin"), bash("ls")) is True
+
+
+@pytest.mark.parametrize("backend", ["apptainer"])
+def test_apptainer_starts_inside_a_container_from_a_mounted_folder(make_task):
+    code = "import sys; from verl_ext.config import SweConfig; from verl_ext.tasks.swe import repository, task; "
+    code += "repository.open_for_agent(task.read_task(sys.argv[1]), SweConfig())[0].close()"
+    prefix = Path(shutil.which("apptainer")).resolve().parents[1]
+    inside = ["unshare", "-Urm", "sh", "-c", 'mount --rbind "$0" "$0" && "$@"', prefix]
+    subprocess.run([*inside, sys.executable, "-c", code, make_task().model_dump_json()], check=True)
 
 
 def test_a_killed_jobs_folders_are_cleared_and_a_running_jobs_are_not():

@@ -21,11 +21,12 @@ from verl_ext.tasks.swe.scratch import Scratch
 AS_OWNER = ("unshare", "--user", "--map-root-user")
 """Runs a program that may read all of our own files, whatever their modes."""
 MERGED = "merged"
-# A volatile mount never syncs the disk, and needs a new work folder each time.
+# A volatile mount never syncs the disk, and needs a new work folder each time. The shell stays, to keep the namespace:
+# without it, an Apptainer that lies on a mounted file system loses the path to its own files.
 _MOUNT = (
     f'cd "$1" && rm -rf work && mkdir -p work {MERGED} && '
     f'mount -n -t overlay -o "userxattr,volatile,lowerdir=$2,upperdir=upper,workdir=work" overlay {MERGED} && '
-    'shift 2 && exec "$@"'
+    'shift 2 && "$@"; exit'
 )
 # It ends when its input closes, so it can't outlive the job.
 _HOLD = """

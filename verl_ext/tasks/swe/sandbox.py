@@ -157,7 +157,8 @@ class Sandbox(ABC):
                 [*self._entering(), *program], variables, self.folder / "input", seconds, half_bytes, watch
             )
         finally:
-            (self.folder / "input").write_bytes(b"")
+            (self.folder / "input").unlink()  # it may be large, and the command may have changed its mode
+            (self.folder / "input").touch()
 
     def _on_host(self, *command: str | Path) -> str:
         seconds = self.config.start_timeout
