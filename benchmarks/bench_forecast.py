@@ -18,7 +18,7 @@ from verl_ext.launcher import start
 from verl_ext.overrides import quote
 from verl_ext.tasks import running_sums
 
-STEPS, FIRST_COMPARED, PROMPTS, BATCH = 9, 3, 96, 32
+STEPS, FIRST_COMPARED, PROMPTS, BATCH = 6, 3, 96, 32
 
 
 def train(root: Path, option: str) -> Path:
