@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from verl_ext.analysis.curves import smooth, target_of
+from verl_ext.analysis.curves import crossing, smooth, target_of
 from verl_ext.analysis.verdict import judge
 
 SCORE = "val-core/a/acc/mean@1"
@@ -39,6 +39,11 @@ def test_one_lucky_validation_does_not_set_the_target(place):
     assert target_of([scores | {place: 0.9}]) == pytest.approx(0.48)
 
 
+def test_a_run_that_was_stopped_on_arriving_has_arrived_but_one_with_a_lucky_end_has_not():
+    scores = dict(enumerate([0.70, 0.73, 0.74, 0.77, 0.79, 0.79, 0.78, 0.81]))
+    assert crossing(scores, 0.8).step == 7 and crossing(scores | {7: 0.95}, 0.9) is None
+
+
 @pytest.mark.parametrize(
     ("theirs", "ours", "words"),
     [
@@ -58,7 +63,7 @@ def test_too_little_to_tell_says_what_is_missing(theirs, ours, words):
 
 def test_an_arm_that_had_the_time_and_never_arrived_is_slower():
     verdict = judge({"grpo": [run(RISE)] * 3, "ours": [run(RISE / 2, 19)] * 3}, "grpo")["ours"]
-    assert "at least 2.0x later" in verdict.text and "3 of its 3 seeds did not reach it" in verdict.text
+    assert "at least 2.00x later" in verdict.text and "3 of its 3 seeds did not reach it" in verdict.text
 
 
 def test_without_timings_it_counts_steps_and_a_lost_step_does_not_matter():

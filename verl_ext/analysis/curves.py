@@ -102,4 +102,7 @@ def crossing(points: Curve, target: float) -> Crossing | None:
     for (early, low), (late, high) in pairwise(smoothed):
         if high >= lowest:
             return Crossing(early + (late - early) * min((target - low) / (high - low), 1), late - early)
+    # A run that was stopped on arriving has no later validation to confirm it. It counts if it was close before.
+    if len(smoothed) > 1 and points[smoothed[-1][0]] >= lowest and smoothed[-1][1] >= target - 4 * noise(points):
+        return Crossing(smoothed[-1][0], smoothed[-1][0] - smoothed[-2][0])
     return None

@@ -106,11 +106,12 @@ def _compare(theirs: Sequence[_Arrival], ours: Sequence[_Arrival], goal: str, is
     missed = sum(not each.arrived for each in ours)
     shortfall = f"{missed} of its {len(ours)} seeds" if len(ours) > 1 else "its run"
     if min(len(theirs), len(ours)) < 2:
-        seen = f"{shortfall} did not reach {goal}" if missed else f"it was at {goal} {_how_soon(ratio)}{unit}"
+        seen = f"{shortfall} did not reach {goal}" if missed else f"it was at {goal} {_how_soon(ratio, _digits(ratio))}{unit}"
         return Verdict(f"{_TOO_LITTLE} from {seeds}: {seen}. Run {USUAL_SEEDS} or more seeds of each arm.")
     estimate = _estimate(ratio, theirs, ours)
     ends = (estimate.low, estimate.high) if ratio >= 1 else (1 / estimate.high, 1 / estimate.low)
-    figures = f"{_how_soon(ratio)} ({_figure(ends[0])}-{_figure(ends[1])}, {seeds}){unit}"
+    digits = 2 if ends[1] - ends[0] < 0.3 else _digits(ratio, *ends)
+    figures = f"{_how_soon(ratio, digits)} ({ends[0]:.{digits}f}-{ends[1]:.{digits}f}, {seeds}){unit}"
     # A seed that never arrived counts as if it had at its end, which can only flatter the arm.
     if missed and estimate.high < 1:
         return Verdict(f"is at {goal} at least {figures}: {shortfall} did not reach it.", estimate, True)
@@ -126,7 +127,7 @@ def _compare(theirs: Sequence[_Arrival], ours: Sequence[_Arrival], goal: str, is
     enough = max(_seeds_to_tell(size, theirs, ours), min(len(theirs), len(ours)) + 1)
     return Verdict(
         f"{_TOO_LITTLE}: {figures} is within the seeds' spread. About {enough} seeds of each arm would show a "
-        f"difference of {_figure(size)}x.",
+        f"difference of {size:.{digits}f}x.",
         estimate,
     )
 
@@ -153,13 +154,13 @@ def _seeds_to_tell(size: float, *samples: Sequence[_Arrival]) -> int:
     return seeds
 
 
-def _how_soon(ratio: float) -> str:
-    return f"{_figure(ratio)}x sooner" if ratio >= 1 else f"{_figure(1 / ratio)}x later"
+def _how_soon(ratio: float, digits: int) -> str:
+    return f"{max(ratio, 1 / ratio):.{digits}f}x {'sooner' if ratio >= 1 else 'later'}"
 
 
-def _figure(ratio: float) -> str:
-    """One decimal, unless that would hide on which side of 1 it lies."""
-    return f"{ratio:.2f}" if ratio < 0.1 or abs(ratio - 1) < 0.095 else f"{ratio:.1f}"
+def _digits(*ratios: float) -> int:
+    """One decimal, unless that would hide on which side of 1 a ratio lies, or that it is above 0."""
+    return 2 if any(each < 0.05 or abs(each - 1) < 0.06 for each in ratios) else 1
 
 
 def _count(number: int, noun: str) -> str:
