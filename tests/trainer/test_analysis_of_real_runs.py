@@ -9,6 +9,7 @@ import pytest
 from harness.records import episodes_by_prompt, identity, passed
 from transformers import AutoTokenizer
 
+from verl_ext.analysis import spending
 from verl_ext.analysis.arms import load_arms
 from verl_ext.analysis.comparison import table
 from verl_ext.analysis.logs import read_metrics
@@ -121,6 +122,12 @@ def test_generated_tokens_are_those_that_the_server_sampled(run):
         else:  # each row is one request and its reply
             sampled = sum(int(run.live_tokens(row).sum()) for row in run.rows("fresh", step))
         assert run.metrics[step]["ext/tokens/generated"] == sampled
+
+
+@pytest.mark.parametrize("kind", spending.TOKENS)
+def test_a_stock_logs_tokens_are_worked_out_as_we_count_them(runs, kind):
+    theirs, ours = (spending.per_step(run.metrics, spending.tokens(kind)) for run in (runs.stock, runs.disabled))
+    assert theirs == pytest.approx(ours) and f"ext/tokens/{kind}" in runs.disabled.metrics[1]
 
 
 def test_stock_readers_of_the_dumps_find_what_they_did(runs):

@@ -18,6 +18,7 @@ from verl_ext.core.prefix.buckets import Bucket
 
 Lines = Mapping[str, Sequence[Mapping[int, float]]]
 """label -> one curve for each seed"""
+COST = "Where the time went"
 _PASSES = "ext/groups/passes/"
 _MAX_POINTS = 100
 _SHADES = ("#27435f", "#e0b04c", "#5fa8a0", "#c3c9d1")  # none is an arm's colour
@@ -70,8 +71,8 @@ def _against_time(
     axes.set_xlabel(f"{unit} of training")
     if percent:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    title = "Score against wall time: each seed, smoothed, and the target"
-    yield "Cost", title, _render(axes, list(handles.values()), list(handles))
+    title = "Score against wall time, for each seed"
+    yield COST, title, _render(axes, list(handles.values()), list(handles))
 
 
 def _bars(
@@ -95,7 +96,7 @@ def _bars(
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}") if stacked else EngFormatter(sep=""))
     axes.grid(False, axis="y")
     axes.set_axisbelow(True)
-    yield "Cost", title, _render(axes, list(axes.containers), list(measures))
+    yield COST, title, _render(axes, list(axes.containers), list(measures))
 
 
 def _lines(section: str, title: str, lines: Lines, percent: bool = False) -> Iterator[tuple[str, str, bytes]]:
@@ -163,6 +164,13 @@ def _render(axes: Axes, handles: list, labels: list[str]) -> bytes:
     image = io.BytesIO()
     with matplotlib.rc_context({"text.parse_math": False}):  # a run's name is not a formula
         labels = [f" {_short(label)}" for label in labels]
-        axes.figure.legend(handles, labels, loc="outside upper center", frameon=False, ncols=2, fontsize="small")
+        axes.figure.legend(
+            handles,
+            labels,
+            loc="outside upper center",
+            frameon=False,
+            ncols=3 if max(map(len, labels)) < 11 and len(labels) == 3 else 2,
+            fontsize="small",
+        )
         axes.figure.savefig(image, format="png", dpi=130)  # type: ignore[union-attr]
     return image.getvalue()

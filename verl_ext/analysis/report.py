@@ -12,7 +12,7 @@ from verl_ext.analysis.advice import warnings_for
 from verl_ext.analysis.arms import load_arms
 from verl_ext.analysis.curves import Arms
 from verl_ext.analysis.files import check_page_name, write_text
-from verl_ext.analysis.plots import figures
+from verl_ext.analysis.plots import COST, figures
 from verl_ext.analysis.scores import AesWeights
 from verl_ext.analysis.terminal import print_table, printable
 from verl_ext.analysis.verdict import judge
@@ -25,9 +25,9 @@ h1 { font-size: 1.5rem; } h2 { font-size: 1.15rem; margin: 1.8rem 0 .5rem; overf
 th, td { padding: .2rem 1rem; border-bottom: 1px solid #dde2e8; text-align: right; white-space: pre; }
 th:first-child { text-align: left; font-weight: 400; padding-left: 0; }
 .verdict { font-size: 1.1rem; max-width: 56rem; margin: .4rem 0; overflow-wrap: anywhere; }
-.verdict + .scroll { margin-top: 1.4rem; }
 .note { color: #566170; max-width: 50rem; }
 .warning { background: #fff6e0; border-left: 4px solid #d99100; padding: .4rem .8rem; margin: .4rem 0; }
+.warning { overflow-wrap: anywhere; }
 .figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(22rem, 1fr)); gap: 1rem; }
 figure { margin: 0; display: grid; align-content: space-between; }
 figcaption { font-weight: 600; font-size: .85rem; } img { width: 100%; }
@@ -64,7 +64,7 @@ def write_report(
     benchmarks = curves.shared_benchmarks(arms)
     if target is not None and target > 1 and benchmarks and curves.are_accuracies(arms, benchmarks):
         raise ExtError(f"--target {target:g} is above 1, and the scores are accuracies. Write 45% as 0.45.")
-    role = "is the baseline." if len(arms) > 1 else "is the only arm, so there is no verdict. Add a baseline's runs."
+    role = "the baseline." if len(arms) > 1 else "the only arm, so there is no verdict. Add a baseline's runs."
     verdicts = [(name, each.text) for name, each in judge(arms, baseline, target).items()] + [(baseline, role)]
     note = (
         "Each run's scores are those of its best validation, as the mean ± standard deviation over seeds. Costs are "
@@ -96,21 +96,24 @@ def _page(report: Report, images: Iterable[tuple[str, str, bytes]]) -> str:
     def cells(row: list[str], tag: str) -> str:
         return f"<tr><th>{escape(row[0])}</th>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in row[1:])}</tr>"
 
+    sections = {}
+    for section, members in groupby(images, key=lambda image: image[0]):
+        shown = (
+            f"<figure><figcaption>{title}</figcaption>"
+            f'<img alt="{title}" src="data:image/png;base64,{base64.b64encode(png).decode()}"></figure>'
+            for _, title, png in members
+        )
+        sections[section] = f'<h2>{escape(section)}</h2><div class="figures">{"".join(shown)}</div>'
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; """,
         f"""style-src 'unsafe-inline'"><title>verl-ext report</title><style>{_STYLE}</style><h1>verl-ext report</h1>""",
         *(f'<p class="verdict"><b>{escape(name)}</b>: {escape(text)}</p>' for name, text in report.verdicts),
-        f'<div class="scroll"><table>{cells(report.rows[0], "th")}',
+        *(f'<p class="warning">{escape(text)}</p>' for text in report.warnings),
+        sections.pop(COST, ""),
+        f'<h2>The runs side by side</h2><div class="scroll"><table>{cells(report.rows[0], "th")}',
         *(cells(row, "td") for row in report.rows[1:]),
         "</table></div>",
-        f'<p class="note">{escape(report.note)} Bands in the plots span the seeds.</p>',
-        *(f'<p class="warning">{escape(text)}</p>' for text in report.warnings),
+        f'<p class="note">{escape(report.note)} In the plots, the target is dotted and bands span the seeds.</p>',
     ]
-    for section, members in groupby(images, key=lambda image: image[0]):
-        parts.append(f'<h2>{escape(section)}</h2><div class="figures">')
-        for _, title, png in members:
-            source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-            parts.append(f'<figure><figcaption>{title}</figcaption><img alt="{title}" src="{source}"></figure>')
-        parts.append("</div>")
-    return "\n".join([*parts, "</html>"])
+    return "\n".join([*parts, *sections.values(), "</html>"])

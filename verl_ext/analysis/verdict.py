@@ -42,10 +42,11 @@ class _Arrival(NamedTuple):
 
 def judge(arms: Arms, baseline: str, target: float | None = None) -> dict[str, Verdict]:
     """For each arm but the baseline. Without a ``target``, it is the baseline's peak."""
-    benchmarks = curves.shared_benchmarks(arms)
+    shared = curves.shared_benchmarks(arms)
     goal = "the baseline's peak" if target is None else "the target"
     verdicts = {}
     for name in (name for name in arms if name != baseline):
+        benchmarks = shared or curves.shared_benchmarks({each: arms[each] for each in (baseline, name)})
         if obstacle := _obstacle(arms[baseline], arms[name], benchmarks, target):
             verdicts[name] = Verdict(f"{_TOO_LITTLE}: {obstacle}.")
             continue
@@ -63,7 +64,7 @@ def _obstacle(
     baseline: Sequence[Metrics], arm: Sequence[Metrics], benchmarks: Sequence[str], target: float | None
 ) -> str | None:
     if not benchmarks:
-        return "the runs share no validation benchmark. Set trainer.test_freq, and the same data.val_files"
+        return "it and the baseline share no validation benchmark. Set trainer.test_freq, and the same data.val_files"
     theirs, ours = ([curves.curve(run, benchmarks) for run in runs] for runs in (baseline, arm))
     if (fewest := min(map(len, theirs + ours))) < FEWEST_VALIDATIONS:
         return (
@@ -106,7 +107,11 @@ def _compare(theirs: Sequence[_Arrival], ours: Sequence[_Arrival], goal: str, is
     missed = sum(not each.arrived for each in ours)
     shortfall = f"{missed} of its {len(ours)} seeds" if len(ours) > 1 else "its run"
     if min(len(theirs), len(ours)) < 2:
-        seen = f"{shortfall} did not reach {goal}" if missed else f"it was at {goal} {_how_soon(ratio, _digits(ratio))}{unit}"
+        seen = (
+            f"{shortfall} did not reach {goal}"
+            if missed
+            else f"it was at {goal} {_how_soon(ratio, _digits(ratio))}{unit}"
+        )
         return Verdict(f"{_TOO_LITTLE} from {seeds}: {seen}. Run {USUAL_SEEDS} or more seeds of each arm.")
     estimate = _estimate(ratio, theirs, ours)
     ends = (estimate.low, estimate.high) if ratio >= 1 else (1 / estimate.high, 1 / estimate.low)
