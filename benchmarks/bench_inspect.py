@@ -39,8 +39,12 @@ def write_dumps(folder: Path, characters: int) -> None:
                 prefix, passes = parent.get("output", "")[: characters // 2], rng.randint(0, GROUP)
                 for index in range(GROUP):
                     output, passed = prefix + HTML + text(characters - len(prefix) - len(HTML)), index < passes
-                    ext = {"prefix_tokens": len(prefix) // 4, "prefix_chars": len(prefix), "parent": parent.get("uid")}
-                    ext |= {"bucket": "very_hard" if parent else None, "weight": float(0 < passes < GROUP)}
+                    ext = {
+                        "prefix_tokens": len(prefix) // 4,
+                        "prefix_chars": len(prefix),
+                        "parent": parent.get("uid", ""),
+                    }
+                    ext |= {"bucket": "very_hard" if parent else "", "weight": float(0 < passes < GROUP)}
                     row = {"input": prompt, "output": output, "gts": "1", "score": float(passed), "step": step}
                     row |= {"uid": f"{step}-{place}_{index}_0", "ext": {**ext, "tokens": characters // 4}}
                     written += file.write(json.dumps(row, ensure_ascii=False) + "\n")

@@ -4,7 +4,7 @@ import csv
 import json
 
 import pandas
-import pyarrow.json
+import pyarrow.dataset
 import pytest
 from harness.records import episodes_by_prompt, identity, passed
 from transformers import AutoTokenizer
@@ -140,7 +140,8 @@ def test_stock_readers_of_the_dumps_find_what_they_did(runs):
         assert not any("ext" in row for row in theirs)
     files = sorted((runs.thinned.folder / "dumps").rglob("*.json*"))
     assert [int(path.stem) for path in files] == runs.thinned.steps
-    assert all(len(pandas.read_json(path, lines=True)) == len(pyarrow.json.read_json(path)) == 64 for path in files)
+    assert all(len(pandas.read_json(path, lines=True)) == 64 for path in files)
+    assert pyarrow.dataset.dataset(files, format="json").to_table().num_rows == 64 * len(files)  # one schema fits all
 
 
 def test_scan_counts_the_groups_of_verls_dumps(runs, capsys):

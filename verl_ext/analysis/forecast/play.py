@@ -18,7 +18,7 @@ from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore, StoredRow
 from verl_ext.core.update.layout import Grid
 
-MOST_ROLLOUTS, MOST_PROMPTS_A_STEP = 16_000, 64
+MOST_ROLLOUTS, MOST_PROMPTS_A_STEP = 8_000, 64
 _FEWEST_PROMPTS, _FEWEST_STEPS, _SETTLING_STEPS = 128, 12, 2
 
 

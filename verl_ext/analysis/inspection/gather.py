@@ -85,4 +85,6 @@ def _take_in(rows: Iterable[DumpedRow], wanted: Wanted, parents: set[str], found
 
 def _missing_parents(sample: Sample) -> set[str]:
     parents = {row.ext.get("parent") for group in sample.groups.values() for row in group.rows[:1]}
-    return {dumps.split_uid(each)[0] for each in parents if isinstance(each, str)} - {name for _, name in sample.groups}
+    return {dumps.split_uid(each)[0] for each in parents if each and isinstance(each, str)} - {
+        name for _, name in sample.groups
+    }

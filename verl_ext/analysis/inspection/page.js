@@ -155,7 +155,7 @@ function rollout(group, row, place, view) {
     `#${row.episode}${siblings.length > 1 ? `, part ${siblings.indexOf(row) + 1}` : ""}`,
     [element("span", { class: kind }, verdict), ` ${figure(row.score)}`],
     row.weight === 0 ? "left out" : figure(row.weight),
-    figure(row.advantage),
+    figure(row.weight === 0 ? undefined : row.advantage),
     figure(row.tokens),
     row.prefix_tokens || group.bucket ? count(row.prefix_tokens, "token") : "–",
     laterUses(row),

@@ -18,10 +18,8 @@ from verl_ext.integration.driver.patching import Proxy
 
 REPLAYS = "replayed"
 """A folder of CSV files. Readers of verl's dumps take every JSON file beside it for a step's rollouts."""
-_PADDING: dict[str, Any] = {
-    **{"prefix_tokens": 0, "prefix_chars": 0, "bucket": None, "parent": None},
-    **{"weight": 0.0, "advantage": None, "passed": None},
-}
+_PADDING: dict[str, Any] = {"prefix_tokens": 0, "prefix_chars": 0, "bucket": "", "parent": "", "weight": 0.0}
+"""Not nulls: pyarrow and datasets take a field's type from the first file, where no group has a prefix."""
 
 
 class Parents:
@@ -96,19 +94,20 @@ class RecordedStep(TrainingStep):
         return dump
 
     def _fields(self, tags: Mapping[str, Mapping], texts: Mapping[str, str], tokenizer: Any) -> dict[str, dict]:
-        fields = {key: {**_PADDING, "tokens": int(tag["response_len"])} for key, tag in tags.items()}
+        fields = {key: {**_PADDING, "passed": None, "tokens": int(tag["response_len"])} for key, tag in tags.items()}
         weights = {key: weight for plan in self._plans for key, weight in plan.weights.items()}
-        advantages = {key: each.advantage for plan in self._plans for each in plan.fresh for key in each.keys}
+        if self._plans:  # without a plan, nothing reads the advantages
+            known = {key: each.advantage for plan in self._plans for each in plan.fresh for key in each.keys}
+            fields = {key: {**each, "advantage": known.get(key, 0.0)} for key, each in fields.items()}
         unread = {}
         for request, episode in ((group.request, each) for group in self._groups for each in group.episodes):
             for row in (row for row in episode.rows if row.key in tags):
                 replayed, end = _prefix_in(row, fields[row.key]["tokens"], episode)
                 fields[row.key] |= {
                     "prefix_tokens": replayed,
-                    "bucket": request.bucket and request.bucket.value,
-                    "parent": request.bucket and self._parents.keys.get(request.uid),
+                    "bucket": request.bucket.value if request.bucket else "",
+                    "parent": self._parents.keys.get(request.uid, "") if request.bucket else "",
                     "weight": float(weights.get(row.key, 1) if row.key in self.work.trained else 0),
-                    "advantage": advantages.get(row.key),
                     "passed": episode.passed,
                 }
                 if end and end == replayed == len(request.prefix.opening):
