@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from learning.protocol import GROUP, PROMPTS
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import ExtConfig
 
@@ -11,32 +12,37 @@ from verl_ext.config import ExtConfig
 class Arm:
     ext: dict[str, Any] = field(default_factory=dict)
     """Keys under ``ext.``, dotted."""
-    ppo_epochs: int = 1
     filter_groups: bool = False
+    prompts: int = PROMPTS
+    group: int = GROUP
+
+    @property
+    def share(self) -> float:
+        """The share of generation at which it is tuned."""
+        return self.ext.get("auto.generation_share", 0.5)
 
     def config(self, seed: int) -> ExtConfig:
         return configure("none", {**self.ext, "seed": seed})
 
 
 # Both papers leave out the rows without advantage, so their arms do too. Runs are short, so replay starts at once.
-_SKIP = {"skip_zero_advantage": True}
+_SKIP = {"skip_zero_advantage": True, "skip_unused_passes": True}
 _REPLAY = {**_SKIP, "replay.enable": True, "replay.warmup_steps": 0}
 _PREFIX = {**_SKIP, "prefix.enable": True}
-_GATE = {**_PREFIX, "prefix.gate": True, "prefix.ema_alpha": 0.2, "prefix.cooldown_steps": 0}
-_DECAY = {**_REPLAY, "replay.decay": 0.3}
 
+STOCK = "grpo"
 ARMS = {
-    "grpo": Arm(),
+    STOCK: Arm(),
+    "filter": Arm(filter_groups=True),
     "skip": Arm(_SKIP),
-    "two_epochs": Arm(ppo_epochs=2),
-    "dapo_filter": Arm(filter_groups=True),
-    "naive_replay": Arm({**_REPLAY, "replay.priority_exponent": 0.0, "replay.tau_max": None}),
-    "replay": Arm(_REPLAY),
-    "fixed_ratio": Arm({**_PREFIX, "prefix.adaptive": False}),
-    "hard_only": Arm({**_PREFIX, "prefix.sides": "hard"}),
-    "prefix": Arm(_PREFIX),
+    "thin": Arm(CHOICES["thin"]),
+    "thin_gate": Arm(CHOICES["thin_gate"]),
     "both": Arm(_REPLAY | _PREFIX),
-    "replay_decay": Arm(_DECAY),
-    "prefix_gate": Arm(_GATE),
-    **{name: Arm(CHOICES[name]) for name in ("thin", "thin_gate", "thin_gate_decay")},
+    "replay": Arm(_REPLAY),
+    "naive_replay": Arm(_REPLAY | CHOICES["naive_replay"]),
+    "prefix": Arm(_PREFIX),
+    "fixed_ratio": Arm(_PREFIX | CHOICES["fixed_ratio"]),
+    "hard_only": Arm(_PREFIX | CHOICES["hard_only"]),
 }
+MAIN_ARMS = [STOCK, "filter", "skip", "thin", "both"]
+"""Those that run on every task. The others run on ``chains``."""

@@ -1,139 +1,113 @@
-"""GRPO in one process, for sweeps. The step is the product's; advantages and loss are verl's."""
+"""GRPO in one process, for sweeps. The step is the product's, and tests hold the advantages and the loss to verl's."""
 
 import itertools
-import time
-from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
+import random
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from transformers import Qwen3ForCausalLM
-from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage, compute_policy_loss_vanilla
-from verl.workers.config import ActorConfig
 
-from learning import protocol, rollouts
 from learning.arms import Arm
-from learning.policy import Policy, padded
-from learning.protocol import Record
-from learning.rollouts import Row, score
-from learning.tasks import Task
-from verl_ext.core.records import Advantage, Episode, Group, Prompt, Setup, UpdatePlan
+from learning.protocol import CLIP_HIGH, CLIP_LOW, DUAL_CLIP, PROMPTS, Setting
+from learning.samples import Learner, Sample
+from verl_ext.core.prefix.transcript import Trace
+from verl_ext.core.records import Advantage, Episode, Group, Prompt, Request, Row, Setup, UpdatePlan
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore, StoredRow
 from verl_ext.core.update.layout import Grid
+
+_MOST_SENT = 20 * PROMPTS
+"""In one step, under the group filter."""
+
+
+def advantages(scores: Sequence[float]) -> np.ndarray:
+    return (np.array(scores) - np.mean(scores)) / (np.std(scores, ddof=1) + 1e-6)
+
+
+def token_losses(ratio: torch.Tensor, advantage: torch.Tensor) -> torch.Tensor:
+    """PPO's clipped objective, with its dual clip."""
+    gain = torch.where(advantage > 0, ratio.clamp(max=1 + CLIP_HIGH), ratio.clamp(1 - CLIP_LOW, DUAL_CLIP))
+    return -advantage * gain
+
+
+def _shuffled_epochs(problems: int, seed: int) -> Iterator[int]:
+    rng = random.Random(seed)
+    while True:
+        yield from rng.sample(range(problems), problems)
 
 
 class Loop:
     """Stands where verl's trainer does: it generates, filters, computes advantages and updates."""
 
-    def __init__(self, task: Task, model: Path, arm: Arm, learning_rate: float, seed: int) -> None:
-        self.task, self.arm, self.ext = task, arm, arm.config(seed)
-        self.model = Qwen3ForCausalLM.from_pretrained(model)
-        self._optimizer = torch.optim.AdamW(self.model.parameters(), learning_rate, fused=True)
-        self._actor = ActorConfig(
-            strategy="fsdp2", rollout_n=protocol.GROUP, use_dynamic_bsz=True, clip_ratio_high=protocol.CLIP_HIGH
-        )
+    def __init__(self, learner: Learner, arm: Arm, setting: Setting, seed: int) -> None:
+        self.learner, self.arm, self.mini_batches = learner, arm, setting.mini_batches
+        self.groups: list[Group] = []
+        """Those of the latest batch."""
+        self._parameters = list(learner.model.parameters())
+        self._optimizer = torch.optim.AdamW(self._parameters, setting.rate, fused=True)
         self._store = MemoryStore()
-        self._step = TrainingStep(self.ext, Setup(protocol.PROMPTS, protocol.GROUP), self._store)
-        problems, order = protocol.training_problems(task), protocol.shuffled_epochs(seed)
-        self._prompts = (Prompt(str(uid), {"problem": problems[i]}, protocol.GROUP) for uid, i in enumerate(order))
-        self._generator = torch.Generator().manual_seed(seed)
-        self._counts: Counter[str] = Counter()
+        self._step = TrainingStep(arm.config(seed), Setup(arm.prompts, arm.group), self._store)
+        self._prompts = (
+            Prompt(str(uid), {"extra_info": {"problem": problem}}, arm.group)
+            for uid, problem in enumerate(_shuffled_epochs(learner.problems, seed))
+        )
 
-    def step(self, number: int) -> Record:
-        start, self._counts = time.process_time(), Counter()
+    def step(self, number: int) -> dict[str, float]:
+        """Returns the product's metrics."""
         self._step.begin(number)
-        groups = self._generate(number)
-        keys = [episode.key for group in groups for episode in group.episodes]
-        selection = self._step.select(groups)
-        self._counts["scored"] = self._tokens(selection.scored)
-        self._compute_advantages(groups)
-        batch = keys or [None] * protocol.MINI_BATCHES
-        self._update(self._step.plan_update(selection, batch, Grid(protocol.MINI_BATCHES, ranks=1)))
+        self.groups = self._generate(number)
+        keys = [episode.key for group in self.groups for episode in group.episodes]
+        selection = self._step.select(self.groups)
+        for group in self.groups:
+            scores = [each.score for each in group.episodes]
+            for episode, advantage in zip(group.episodes, advantages(scores).tolist(), strict=True):
+                stored, tokens = self._store.rows[episode.key], episode.rows[0].tokens
+                stored.payload.advantage, stored.advantage = advantage, Advantage(abs(advantage) * tokens, tokens)
+        batch = keys or [None] * self.mini_batches
+        self._update(self._step.plan_update(selection, batch, Grid(self.mini_batches, ranks=1)))
         report = self._step.finish()
         self._store.clear([key for key in keys if key not in report.pooled] + report.evicted)
-        steering = {name.removeprefix("ext/prefix/"): v for name, v in report.metrics.items() if "/prefix/" in name}
-        valid, seconds = report.metrics["ext/groups/valid"], time.process_time() - start
-        return {**self._counts, **steering, "valid": valid, "seconds": seconds}
-
-    def _tokens(self, keys: Sequence[str]) -> int:
-        return sum(len(self._store.rows[key].token_ids) for key in keys)
+        return report.metrics
 
     def _generate(self, number: int) -> list[Group]:
-        with torch.no_grad():
-            policy = Policy(self.model)
-        kept: list[Episode] = []
+        """This filter asks for exactly the groups that it lacks. verl's asks for more, and drops the surplus."""
+        kept: list[list[Episode]] = []
         sent = 0
-        while (missing := protocol.PROMPTS - len(kept) // protocol.GROUP) and sent < 20 * protocol.PROMPTS:
+        while (missing := self.arm.prompts - len(kept)) and sent < _MOST_SENT:
             sent += missing
-            for episodes in self._roll(policy, missing, number):
-                if self.arm.filter_groups and len({episode.passed for episode in episodes}) == 1:
+            requests = self._step.plan_prompts(missing, lambda: [next(self._prompts)])
+            starts = [(each.prompt.row["extra_info"]["problem"], each.prefix) for each in requests]
+            for request, samples in zip(requests, self.learner.roll(starts, self.arm.group), strict=True):
+                episodes = [self._store_episode(request, *each, number) for each in enumerate(samples)]
+                if self.arm.filter_groups and len({episode.score for episode in episodes}) == 1:
                     self._step.observe(episodes, are_dropped=True)
                     self._store.clear(episode.key for episode in episodes)
                 else:
-                    kept += episodes
-        return self._step.observe(kept)
+                    kept.append(episodes)
+        return self._step.observe(itertools.chain(*kept))
 
-    def _roll(self, policy: Policy, count: int, number: int) -> list[list[Episode]]:
-        requests = self._step.plan_prompts(count, lambda: [next(self._prompts)])
-        members = [
-            [Row(self.task, each.prompt.row["problem"], each.prefix) for _ in range(each.size)] for each in requests
-        ]
-        rollouts.run(policy, list(itertools.chain(*members)), self._generator)
-        groups = []
-        for request, rows in zip(requests, members, strict=True):
-            self._counts["generated"] += rows[0].shared + sum(len(row.tokens) - row.shared for row in rows)
-            groups.append([row.as_episode(request.uid, session, number) for session, row in enumerate(rows)])
-            for episode, row in zip(groups[-1], rows, strict=True):
-                self._store.rows[episode.key] = StoredRow(row.tokens, Advantage(0, 0), payload=row)
-        return groups
-
-    def _compute_advantages(self, groups: list[Group]) -> None:
-        if not (episodes := [episode for group in groups for episode in group.episodes]):
-            return
-        rewards, uids = torch.tensor([[each.score] for each in episodes]), np.arange(len(episodes)) // protocol.GROUP
-        advantages, _ = compute_grpo_outcome_advantage(rewards, torch.ones_like(rewards), uids)
-        for episode, advantage in zip(episodes, advantages[:, 0].tolist(), strict=True):
-            stored, tokens = self._store.rows[episode.key], episode.rows[0].tokens
-            stored.payload.advantage, stored.advantage = advantage, Advantage(abs(advantage) * tokens, tokens)
+    def _store_episode(self, request: Request, session: int, sample: Sample, born: int) -> Episode:
+        row = Row(f"{request.uid}_{session}", len(sample.tokens), len(sample.live))
+        self._store.rows[row.key] = StoredRow(sample.tokens, Advantage(0, 0), payload=sample)
+        replayed = sum(end - start for start, end in sample.turns) - row.tokens
+        trace = Trace(sample.turns, tokens_replayed=replayed, tokens_generated=row.tokens)
+        return Episode(request.uid, [row], born, float(sample.passed), sample.passed, trace)
 
     def _update(self, plan: UpdatePlan) -> None:
-        size = len(plan.places) // protocol.MINI_BATCHES
-        for _ in range(self.arm.ppo_epochs):
-            for first in range(0, len(plan.places), size):
-                self._optimizer.zero_grad(set_to_none=False)
-                if keys := list(filter(None, plan.places[first : first + size])):
-                    self._counts["trained"] += self._tokens(keys)
-                    self._loss(keys, plan).backward()
-                torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
-                self._optimizer.step()
+        size = len(plan.places) // self.mini_batches
+        for first in range(0, len(plan.places), size):
+            self._optimizer.zero_grad(set_to_none=False)
+            if keys := [key for key in plan.places[first : first + size] if key]:
+                self._loss(keys, plan).backward()
+            torch.nn.utils.clip_grad_norm_(self._parameters, 1.0, foreach=True)
+            self._optimizer.step()
 
     def _loss(self, keys: list[str], plan: UpdatePlan) -> torch.Tensor:
         """This loss is linear in the advantage, so that carries a row's weight."""
-        rows = [self._store.rows[key].payload for key in keys]
-        tokens, live = padded([row.tokens for row in rows]), padded([row.mask for row in rows], 0)[:, 1:].bool()
-        log_probs = Policy(self.model).logits(tokens[:, :-1], live).log_softmax(-1)
-        log_probs = log_probs.gather(1, tokens[:, 1:][live][:, None]).T
-        old = padded([row.log_probs for row in rows], 0)[:, 1:][live][None].float()
-        advantages = torch.tensor(
-            [row.advantage * plan.weights.get(key, 1) for key, row in zip(keys, rows, strict=True)]
-        )
-        advantages = advantages[:, None].expand_as(live)[live][None]
-        self._actor.global_batch_info["batch_num_tokens"] = plan.denominator.tokens
-        return compute_policy_loss_vanilla(old, log_probs, advantages, torch.ones_like(old), config=self._actor)[0]
-
-
-def train(task: Task, model: Path, arm: Arm, learning_rate: float, seed: int, least: int, most: int) -> list[Record]:
-    """A record for step 0 and each later one: to the target, but for ``least`` to ``most`` steps."""
-    loop = Loop(task, model, arm, learning_rate, seed)
-    records: list[Record] = [{"score": score(task, loop.model, seed)}]
-    has_arrived = False
-    for step in range(1, most + 1):
-        records.append(loop.step(step))
-        if step == least or step % (protocol.EVALUATE_EVERY * (5 if has_arrived else 1)) == 0:
-            records[-1]["score"] = score(task, loop.model, seed)
-            has_arrived |= records[-1]["score"] >= protocol.TARGET
-            if has_arrived and step >= least:
-                break
-    return records
+        samples = [self._store.rows[key].payload for key in keys]
+        log_probs = self.learner.log_probs(samples)
+        old = torch.from_numpy(np.concatenate([each.log_probs for each in samples])).to(log_probs)
+        by_row = [each.advantage * plan.weights.get(key, 1) for key, each in zip(keys, samples, strict=True)]
+        advantage = torch.from_numpy(np.repeat(by_row, [len(each.live) for each in samples])).to(log_probs)
+        losses = token_losses((log_probs - old).clamp(-20, 20).exp(), advantage)
+        return losses.sum() / (plan.denominator.tokens or len(losses))

@@ -76,7 +76,13 @@ def new_model() -> Qwen3ForCausalLM:
     return Qwen3ForCausalLM(config)
 
 
-def warm_start(task: Task, folder: Path) -> None:
+def warm_started(task: Task, folder: Path) -> Path:
+    if not (folder / task.name / "model.safetensors").exists():
+        _warm_start(task, folder / task.name)
+    return folder / task.name
+
+
+def _warm_start(task: Task, folder: Path) -> None:
     """Distil the task's teacher into a new model, and save it with its tokenizer."""
     torch.manual_seed(0)
     model, rng, teacher = new_model(), random.Random(0), task.teacher()

@@ -1,46 +1,41 @@
-"""What was fixed before any tuning: the sizes, the target, the seeds and how compute is counted."""
+"""What was fixed before any method was tuned: the sizes, the targets, the grids and the seeds."""
 
-import random
-from collections.abc import Iterator
+from typing import NamedTuple
 
-from learning.tasks import Task
-
-PROMPTS, GROUP, MINI_BATCHES = 16, 8, 2
-CLIP_HIGH = 0.28
-TRAINING_PROBLEMS, HELD_OUT_PROBLEMS = 256, 512
-
-TARGET = 0.8
-"""The pass rate on held-out problems, sampled at temperature 1."""
-EVALUATE_EVERY = 3
-STEPS = 90
-"""The final score is taken here. A run that has not reached the target goes on, up to ``MAX_STEPS``."""
-MAX_STEPS = 360
-
-LOW_RATE = 3e-4
-LEARNING_RATES = (6e-4, 8.5e-4, 1.2e-3, 1.7e-3, 2.4e-3, 3.4e-3)
-TUNING_SEEDS = range(6)
-REPORT_SEEDS = range(100, 108)
-TRAINER_SEEDS = range(100, 103)
-
-Record = dict[str, float]
-"""One step's tokens ``generated``, ``scored`` by the old-log-prob pass and ``trained``, its ``seconds`` and metrics.
-Every few steps it has the held-out ``score``."""
+PROMPTS, GROUP = 16, 8
+CLIP_LOW, CLIP_HIGH, DUAL_CLIP = 0.2, 0.28, 3.0
+SHARES = (0.3, 0.5, 0.7)
+"""Of a stock step's time, what generation takes."""
+MINI_BATCHES = (1, 2, 4, 8, 16)
 
 
-def compute(generated: float, trained: float) -> float:
-    """In forward passes of one token. An update costs three, with its backward pass."""
-    return generated + 3 * trained
+class Setting(NamedTuple):
+    """What is tuned for each arm, stock GRPO included."""
+
+    rate: float
+    mini_batches: int
 
 
-def training_problems(task: Task) -> list[list[int]]:
-    return task.problems(TRAINING_PROBLEMS, seed=1)
+class Rules(NamedTuple):
+    target: float
+    """The pass rate on held-out problems."""
+    evaluate_every: int
+    most_steps: int
+    rates: tuple[float, ...]
+    tuning_seeds: range
+    report_seeds: range
+    smoothing: int = 1
+    """How many neighbouring scores are averaged before they are held against the target."""
 
 
-def held_out_problems(task: Task) -> list[list[int]]:
-    return task.problems(HELD_OUT_PROBLEMS, seed=2)
-
-
-def shuffled_epochs(seed: int) -> Iterator[int]:
-    rng = random.Random(seed)
-    while True:
-        yield from rng.sample(range(TRAINING_PROBLEMS), TRAINING_PROBLEMS)
+_RATES = (3e-4, 4.2e-4, 6e-4, 8.5e-4, 1.2e-3, 1.7e-3, 2.4e-3, 3.4e-3, 4.8e-3)
+RULES = {
+    "sums": Rules(0.8, 3, 240, _RATES, range(6), range(100, 108)),
+    "dial": Rules(0.8, 3, 240, _RATES, range(6), range(100, 108)),
+    "chains": Rules(
+        0.58, 4, 480, _RATES, range(8), range(100, 116)
+    ),
+    # Its target is nine tenths of the gain that stock GRPO's best setting makes in 48 steps on the tuning seeds, by
+    # the mean of the last four scores, rounded down to a whole percent.
+    "words": Rules(1.0, 2, 96, (2.5e-6, 5e-6, 1e-5, 2e-5, 4e-5, 8e-5), range(2), range(100, 106), smoothing=3),
+}

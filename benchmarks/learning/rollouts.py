@@ -1,16 +1,18 @@
-"""Runs a batch of episodes in this process, in lock step."""
+"""``sums`` and ``dial`` as the loop sees them. A batch of episodes runs in this process, in lock step."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import Qwen3ForCausalLM
 
 from learning.policy import Policy, padded
-from learning.protocol import held_out_problems
+from learning.samples import Sample
 from learning.tasks import EOS, PAD, Task
-from verl_ext.core import records
 from verl_ext.core.prefix.cuts import Prefix
-from verl_ext.core.prefix.transcript import Trace
+
+TRAINING_PROBLEMS, HELD_OUT_PROBLEMS = 256, 512
 
 
 class Row:
@@ -21,14 +23,11 @@ class Row:
         self.tokens = list(self.episode.prompt)
         self.mask = [0] * len(self.tokens)
         self.log_probs = [0.0] * len(self.tokens)
-        self.advantage = 0.0
         self._spans = [[len(self.tokens)] * 2]  # where each turn starts and ends
         self.over = False
         self._turn_tokens = task.turn_tokens
         for token in (*(token for turn in prefix.turns for token in turn), *prefix.opening):
             self.add(token, live=0, log_prob=0.0)
-        self.shared = len(self.tokens)
-        """How many tokens its siblings have too."""
 
     def add(self, token: int, live: int, log_prob: float) -> None:
         self.tokens.append(token)
@@ -46,12 +45,9 @@ class Row:
                 self.mask += [0] * len(observation)
                 self.log_probs += [0.0] * len(observation)
 
-    def as_episode(self, uid: str, session: int, born: int) -> records.Episode:
-        generated, passed = sum(self.mask), self.episode.passed
-        replayed = sum(end - start for start, end in self._spans) - generated
-        trace = Trace(self._spans, tokens_replayed=replayed, tokens_generated=generated)
-        row = records.Row(f"{uid}_{session}", len(self.tokens), generated)
-        return records.Episode(uid, [row], born, float(passed), passed, trace)
+    def as_sample(self, problem: int) -> Sample:
+        live = np.flatnonzero(self.mask)
+        return Sample(problem, self.tokens, self._spans, live, np.array(self.log_probs)[live], self.episode.passed)
 
 
 @torch.inference_mode()
@@ -68,9 +64,31 @@ def run(policy: Policy, rows: Sequence[Row], generator: torch.Generator) -> None
             row.add(token, live=1, log_prob=log_prob)
 
 
-@torch.no_grad()
-def score(task: Task, model: Qwen3ForCausalLM, seed: int) -> float:
-    """The pass rate on the held-out problems."""
-    rows = [Row(task, problem, Prefix()) for problem in held_out_problems(task)]
-    run(Policy(model), rows, torch.Generator().manual_seed(seed))
-    return sum(row.episode.passed for row in rows) / len(rows)
+class Tables:
+    problems = TRAINING_PROBLEMS
+
+    def __init__(self, task: Task, model: Path, seed: int) -> None:
+        self.task, self.training = task, task.problems(self.problems, 1)
+        self.model = Qwen3ForCausalLM.from_pretrained(model)
+        self._seed, self._generator = seed, torch.Generator().manual_seed(seed)
+
+    @torch.no_grad()
+    def roll(self, starts: Sequence[tuple[int, Prefix]], size: int) -> list[list[Sample]]:
+        groups = [[Row(self.task, self.training[problem], prefix) for _ in range(size)] for problem, prefix in starts]
+        run(Policy(self.model), [row for rows in groups for row in rows], self._generator)
+        return [[row.as_sample(problem) for row in rows] for (problem, _), rows in zip(starts, groups, strict=True)]
+
+    def log_probs(self, samples: Sequence[Sample]) -> torch.Tensor:
+        tokens = padded([each.tokens for each in samples])
+        live = np.zeros(tokens.shape, bool)
+        for row, each in zip(live, samples, strict=True):
+            row[each.live] = True
+        wanted = torch.from_numpy(live[:, 1:])
+        log_probs = Policy(self.model).logits(tokens[:, :-1], wanted).log_softmax(-1)
+        return log_probs.gather(1, tokens[:, 1:][wanted][:, None])[:, 0]
+
+    @torch.no_grad()
+    def score(self) -> float:
+        rows = [Row(self.task, problem, Prefix()) for problem in self.task.problems(HELD_OUT_PROBLEMS, 2)]
+        run(Policy(self.model), rows, torch.Generator().manual_seed(self._seed))
+        return sum(row.episode.passed for row in rows) / len(rows)

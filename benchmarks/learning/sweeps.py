@@ -1,74 +1,101 @@
-"""The benchmark's stages. Each makes the runs that its folder lacks."""
+"""Tunes each arm, and runs it on other seeds. Only the runs that the folder lacks are made."""
 
-import json
 import multiprocessing
-import statistics
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
-from learning import loop, policy, protocol, trainer
-from learning.arms import ARMS
-from learning.results import Run, to_target
-from learning.tasks import TASKS
+import numpy as np
 
-_TUNING_STEPS = 120
-"""Enough to tell a good rate from one at which runs get stuck."""
+from learning import results
+from learning.arms import ARMS, STOCK
+from learning.loop import Loop
+from learning.protocol import MINI_BATCHES, RULES, SHARES, Setting
+from learning.results import Outcome, Point, Run
+from learning.samples import Learner
+from verl_ext.core.economy.price import Tokens, price
 
-
-def _model(folder: Path, task: str) -> Path:
-    path = folder / "models" / task
-    if not (path / "model.safetensors").exists():
-        policy.warm_start(TASKS[task], path)
-    return path
-
-
-def _train(folder: Path, run: Run) -> None:
-    steps = (0, _TUNING_STEPS) if run.stage == "tune" else (protocol.STEPS, protocol.MAX_STEPS)
-    run.save(folder, loop.train(TASKS[run.task], _model(folder, run.task), ARMS[run.arm], run.rate, run.seed, *steps))
+NewLearner = Callable[[int], Learner]
+"""From a seed."""
+_TUNING_PATIENCE = 1.5
+"""A tuning run gives up when it has spent this many times what stock GRPO needs, and counts as twice what it spent."""
 
 
-def _train_all(folder: Path, runs: Sequence[Run]) -> None:
-    if missing := [run for run in runs if not run.path(folder).exists()]:
-        _model(folder, missing[0].task)
-        with multiprocessing.get_context("fork").Pool() as pool:
-            pool.map(partial(_train, folder), missing, chunksize=1)
+def train(run: Run, new_learner: NewLearner, stock: Tokens | None) -> Outcome:
+    """A reported run goes on past the target, until it has cost what ``stock`` did at every share."""
+    rules, arm, learner = RULES[run.task], ARMS[run.arm], new_learner(run.seed)
+    loop, spent = Loop(learner, arm, run.setting, run.seed), np.zeros(3, int)
+    curve = [Point(0, round(learner.score(), 4), 0, 0, 0)]
+    is_tuning = run.seed in rules.tuning_seeds
+    for step in range(1, rules.most_steps + 1):
+        metrics = loop.step(step)
+        spent += [metrics[f"ext/tokens/{name}"] for name in Tokens._fields]
+        if step % rules.evaluate_every == 0:
+            curve.append(Point(step, round(learner.score(), 4), *spent.tolist()))
+            has_arrived = results.judge(curve, rules).has_arrived
+            least = min(price(curve[-1].tokens, stock, share) for share in SHARES) if stock else 0
+            if (has_arrived or least > _TUNING_PATIENCE) if is_tuning else (has_arrived and least >= 1):
+                break
+    return results.judge(curve, rules)._replace(curve=() if is_tuning else curve)
 
 
-def descend(cost: Callable[[float], float], rates: Sequence[float]) -> float:
-    """From the middle of ``rates``, the nearest one that costs no more than its neighbours."""
-    index = (len(rates) - 1) // 2
-    while True:
-        best = min((i for i in (index, index - 1, index + 1) if 0 <= i < len(rates)), key=lambda i: cost(rates[i]))
-        if best == index:
-            return rates[index]
-        index = best
+def neighbours(setting: Setting, rates: Sequence[float]) -> list[Setting]:
+    """It comes first. More mini-batches go further in a step, so two neighbours trade them against the rate."""
+    rate, batches = rates.index(setting.rate), MINI_BATCHES.index(setting.mini_batches)
+    moves = [(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1), (-1, 1), (1, -1)]
+    places = [(rate + up, batches + more) for up, more in moves]
+    return [Setting(rates[i], MINI_BATCHES[j]) for i, j in places if 0 <= i < len(rates) and 0 <= j < len(MINI_BATCHES)]
 
 
-def best_rate(folder: Path, task: str, arm: str) -> float:
-    """The learning rate with the least compute to the target, on the tuning seeds."""
+class Sweep:
+    def __init__(self, folder: Path, task: str, new_learner: NewLearner, workers: int) -> None:
+        self.task, self.rules, self.outcomes = task, RULES[task], results.load(folder, task)
+        self._folder, self._new_learner = folder, new_learner
+        self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
 
-    def cost(rate: float) -> float:
-        runs = [Run("tune", task, arm, rate, seed) for seed in protocol.TUNING_SEEDS]
-        _train_all(folder, runs)
-        return statistics.mean(to_target(run.load(folder))["compute"] for run in runs)
+    def _make(self, runs: Iterable[Run], stock: Tokens | None) -> None:
+        missing = [run for run in runs if run not in self.outcomes]
+        futures = {self._pool.submit(train, run, self._new_learner, stock): run for run in missing}
+        for future in as_completed(futures):
+            self.outcomes[futures[future]] = future.result()
+            results.save(self._folder, futures[future], future.result())
 
-    rate = descend(cost, protocol.LEARNING_RATES)
-    print(f"{task} {arm}: best rate {rate}, compute {cost(rate):,.0f} on the tuning seeds", flush=True)
-    path = folder / "best_rates.json"
-    path.write_text(json.dumps({**(json.loads(path.read_text()) if path.exists() else {}), f"{task} {arm}": rate}))
-    return rate
+    def _runs(self, arm: str, setting: Setting, seeds: Iterable[int]) -> list[Run]:
+        return [Run(self.task, arm, setting, seed) for seed in seeds]
 
+    def needed(self, arm: str, setting: Setting, seeds: Iterable[int]) -> Tokens:
+        outcomes = [self.outcomes[run] for run in self._runs(arm, setting, seeds)]
+        return Tokens(*np.mean([np.multiply(each.arrival.tokens, 2 - each.has_arrived) for each in outcomes], axis=0))
 
-def report(folder: Path, task: str, arm: str) -> None:
-    for rate in (best_rate(folder, task, arm), protocol.LOW_RATE):
-        _train_all(folder, [Run("report", task, arm, rate, seed) for seed in protocol.REPORT_SEEDS])
+    def _descend(self, arms: Sequence[str], start: Setting, stock: Tokens | None) -> dict[str, Setting]:
+        """For each arm, the nearest setting that none of its neighbours beats, in priced time on the tuning seeds."""
+        best, seeds = dict.fromkeys(arms, start), self.rules.tuning_seeds
 
+        def cost(arm: str, setting: Setting) -> float:
+            tokens = self.needed(arm, setting, seeds)
+            return price(tokens, stock, ARMS[arm].share) if stock else tokens.generated
 
-def confirm(folder: Path, task: str, arm: str, overrides: Sequence[str]) -> None:
-    """Through verl's real trainer, one run at a time."""
-    rate = best_rate(folder, task, arm)
-    for run in (Run("trainer", task, arm, rate, seed) for seed in protocol.TRAINER_SEEDS):
-        if not run.path(folder).exists():
-            run.save(folder, trainer.train(TASKS[task], _model(folder, task), ARMS[arm], rate, run.seed, overrides))
-        print(f"{task} {arm} seed {run.seed}: {to_target(run.load(folder))['steps']:.1f} steps", flush=True)
+        while True:
+            tried = {arm: neighbours(setting, self.rules.rates) for arm, setting in best.items()}
+            self._make((run for arm in arms for each in tried[arm] for run in self._runs(arm, each, seeds)), stock)
+            before, best = best, {arm: min(tried[arm], key=lambda each, arm=arm: cost(arm, each)) for arm in arms}
+            if best == before:
+                for arm in arms:
+                    print(
+                        f"{self.task} {arm}: {best[arm]} costs {cost(arm, best[arm]):.3f} on the tuning seeds",
+                        flush=True,
+                    )
+                return best
+
+    def tune(self, arms: Sequence[str]) -> dict[str, Setting]:
+        """The other arms start from stock GRPO's best setting."""
+        best = self._descend([STOCK], Setting(self.rules.rates[len(self.rules.rates) // 2], 2), None)
+        stock = self.needed(STOCK, best[STOCK], self.rules.tuning_seeds)
+        return best | self._descend([arm for arm in arms if arm != STOCK], best[STOCK], stock)
+
+    def report(self, arms: Sequence[str]) -> None:
+        best, seeds = self.tune(arms), self.rules.report_seeds
+        stock = self.needed(STOCK, best[STOCK], self.rules.tuning_seeds)
+        self._make(self._runs(STOCK, best[STOCK], seeds), stock)
+        stock = self.needed(STOCK, best[STOCK], seeds)
+        self._make((run for seed in seeds for arm in best for run in self._runs(arm, best[arm], [seed])), stock)
