@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from verl_ext.config import ExtConfig, parse_config
+from verl_ext.config import AUTO, SWITCHES, ExtConfig, parse_config
 
 _REPLAY = {"replay.enable": True}
 _PREFIX = {"prefix.enable": True}
@@ -11,6 +11,7 @@ _SKIP = {"skip_zero_advantage": True}
 _THIN = {**_SKIP, "majority_ratio": 1.0, "skip_unused_passes": True}
 _GATE = {**_PREFIX, "prefix.gate": True, "prefix.ema_alpha": 0.2, "prefix.cooldown_steps": 0}
 _DECAY = {**_REPLAY, "replay.decay": 0.3, "replay.ratio": 0.25, "replay.priority_exponent": 2.0}
+_UNDER_AUTO = {"keep_denominator": True, "prompts.rest_below": 0.02, "prompts.max_rest": 2, "replay.warmup_steps": 0}
 
 CHOICES: dict[str, dict[str, Any]] = {
     "none": {},
@@ -32,6 +33,7 @@ CHOICES: dict[str, dict[str, Any]] = {
         "prefix.ema_per": "step",
     },
     # Our own.
+    "auto": dict.fromkeys(SWITCHES, AUTO) | _UNDER_AUTO,
     "thin": _THIN,
     "thin_gate": _THIN | _GATE,
     "thin_gate_decay": {**_THIN, **_GATE, **_DECAY, "replay.warmup_steps": 0},

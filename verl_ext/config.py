@@ -1,13 +1,26 @@
 """The ``ext.*`` keys: their types, bounds and defaults."""
 
+import copy
 import difflib
 import json
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from verl_ext.errors import ExtError
+
+
+AUTO = "auto"
+SWITCHES: dict[str, tuple[Any, Any]] = {
+    "skip_zero_advantage": (False, True),
+    "skip_unused_passes": (False, True),
+    "prompts.enable": (False, True),
+    "majority_ratio": (None, 1.0),
+    "replay.enable": (False, True),
+    "prefix.enable": (False, True),
+}
+"""The keys that may be set to ``auto``, each with its values for off and on."""
 
 
 class _Section(BaseModel):
@@ -78,6 +91,30 @@ class PrefixConfig(_Section):
         return (self.hard_max_replayed_turns if is_hard else self.easy_max_replayed_turns) or self.max_replayed_turns
 
 
+class PromptsConfig(_Section):
+    enable: bool = Field(default=False, description="Remember each prompt's results, and rest those without signal.")
+    pilot: int = Field(default=0, ge=0, description="Rollouts that a doubtful prompt gets before the rest; 0 for none.")
+    memory: str | None = Field(default=None, description="A file of an earlier run's results, to start from.")
+    rest_below: float = Field(
+        default=0.1, ge=0, le=0.25, description="A prompt rests if its expected p(1 - p), for its tokens, is lower."
+    )
+    max_rest: int = Field(default=16, ge=0, le=1000, description="Most epochs that a prompt sits out in a row.")
+    decay: float = Field(default=0.7, gt=0, le=1, description="Factor on a prompt's results when new ones come.")
+
+    @field_validator("pilot")
+    @classmethod
+    def _pilot_can_disagree(cls, pilot: int) -> int:
+        if pilot == 1:
+            raise ValueError("ext.prompts.pilot=1 is not allowed: one rollout shows no signal. Use 2 or more, or 0.")
+        return pilot
+
+
+class AutoConfig(_Section):
+    generation_share: float | None = Field(
+        default=None, ge=0, le=1, description="Generation's share of a stock step; null to measure it."
+    )
+
+
 class SweConfig(_Section):
     backend: Literal["auto", "apptainer", "docker", "bubblewrap", "unisolated"] = Field(
         default="auto", description="What runs the agent's commands. `auto` never picks `unisolated`."
@@ -100,6 +137,8 @@ class SweConfig(_Section):
 class ExtConfig(_Section):
     replay: ReplayConfig = ReplayConfig()
     prefix: PrefixConfig = PrefixConfig()
+    prompts: PromptsConfig = PromptsConfig()
+    auto: AutoConfig = AutoConfig()
     swe: SweConfig = SweConfig()
     name: str = Field(default="none", description="The choice of `+ext=`, for use in a run's name.")
     skip_zero_advantage: bool = Field(default=False, description="Leave rows with no advantage out of the update.")
@@ -111,8 +150,22 @@ class ExtConfig(_Section):
     skip_unused_passes: bool = Field(
         default=False, description="Compute no old or reference log-probs for rows that are left out of the update."
     )
+    keep_denominator: bool = Field(
+        default=False, description="Divide the loss by the whole fresh batch, as stock verl does, whatever is left out."
+    )
     audit: bool = Field(default=False, description="Check masks and replayed rows inside the workers, at some cost.")
     seed: int = Field(default=0, ge=0, description="Seeds the draws, the thinning and the choice of trajectories.")
+    left_to_auto: tuple[str, ...] = Field(default=(), exclude=True)
+    """Not a key: the keys whose value was ``auto``. They hold their ``SWITCHES`` value, and a step may switch them off."""
+
+    def with_values(self, values: Mapping[str, Any]) -> "ExtConfig":
+        """A copy in which these dotted keys, without the leading ``ext.``, have other values. Nothing is checked."""
+        changed = self
+        for key, value in values.items():
+            section, _, name = key.rpartition(".")
+            update = {section: getattr(changed, section).model_copy(update={name: value})} if section else {name: value}
+            changed = changed.model_copy(update=update)
+        return changed
 
     @property
     def leaves_rows_out(self) -> bool:
@@ -120,7 +173,7 @@ class ExtConfig(_Section):
 
     @property
     def changes_updates(self) -> bool:
-        return self.replay.enable or self.prefix.enable or self.leaves_rows_out
+        return self.replay.enable or self.prefix.enable or self.prompts.enable or self.leaves_rows_out
 
 
 def defaults_by_key() -> dict[str, Any]:
@@ -136,8 +189,15 @@ def defaults_by_key() -> dict[str, Any]:
 
 def parse_config(values: Mapping[str, Any]) -> ExtConfig:
     """Check the contents of ``ext``, raising one error that names every bad key."""
+    values, left = copy.deepcopy(dict(values)), []
+    for key, (_, on) in SWITCHES.items():
+        section, _, name = key.rpartition(".")
+        holder = values.get(section) if section else values
+        if isinstance(holder, dict) and holder.get(name) == AUTO:
+            holder[name] = on
+            left.append(key)
     try:
-        return ExtConfig.model_validate(values)
+        return ExtConfig.model_validate({**values, "left_to_auto": tuple(left)})
     except ValidationError as error:
         raise ExtError("\n".join(_describe(problem) for problem in error.errors())) from None
 

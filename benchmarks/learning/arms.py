@@ -44,5 +44,16 @@ ARMS = {
     "fixed_ratio": Arm(_PREFIX | CHOICES["fixed_ratio"]),
     "hard_only": Arm(_PREFIX | CHOICES["hard_only"]),
 }
+_WHOLE = {**_SKIP, "keep_denominator": True}
+_MILD = {**_WHOLE, "prompts.enable": True, "prompts.rest_below": 0.02, "prompts.max_rest": 2}
+ARMS |= {
+    "whole": Arm(_WHOLE),
+    "mild": Arm(_MILD),
+    "mild_thin": Arm(_MILD | {"majority_ratio": 1.0}),
+    "mild_replay": Arm(_MILD | _REPLAY | {"replay.ratio": 0.5, "replay.decay": 0.5}),
+    "memory": Arm(_WHOLE | {"prompts.enable": True}),
+    "pilots": Arm(_MILD | {"prompts.pilot": 4}),
+    "mild_fours": Arm(_MILD, prompts=32, group=4),
+}
 MAIN_ARMS = [STOCK, "filter", "skip", "thin", "both"]
 """Those that run on every task. The others run on ``chains``."""

@@ -30,8 +30,8 @@ class Rules(NamedTuple):
 
 _RATES = (3e-4, 4.2e-4, 6e-4, 8.5e-4, 1.2e-3, 1.7e-3, 2.4e-3, 3.4e-3, 4.8e-3)
 RULES = {
-    "sums": Rules(0.8, 3, 240, _RATES, range(6), range(100, 108)),
-    "dial": Rules(0.8, 3, 240, _RATES, range(6), range(100, 108)),
+    "sums": Rules(0.8, 3, 240, _RATES, range(4), range(100, 108)),
+    "dial": Rules(0.8, 3, 240, _RATES, range(4), range(100, 108)),
     "chains": Rules(
         0.58, 4, 480, _RATES, range(8), range(100, 116)
     ),

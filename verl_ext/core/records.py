@@ -8,6 +8,7 @@ from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prefix.cuts import Prefix
 from verl_ext.core.prefix.transcript import Trace
 from verl_ext.core.prompts.keys import PromptKey, prompt_key
+from verl_ext.core.prompts.pilots import ends_group
 from verl_ext.core.signal import PassCount
 
 
@@ -51,6 +52,10 @@ class Request:
     """None once it has gone out, unless it may come back as a prefix job."""
     bucket: Bucket | None = None
     prefix: Prefix = field(default_factory=Prefix)
+    key: PromptKey | None = None
+    """Under which the prompt memory expects its result."""
+    pilot: int = 0
+    """If not 0, so many rollouts go first, and the others follow only if those disagree."""
 
 
 class Row(NamedTuple):
@@ -94,8 +99,14 @@ class Group:
     episodes: Sequence[Episode]
 
     @property
+    def is_cut_short(self) -> bool:
+        """Whether it ended with its pilot."""
+        return len(self.episodes) == self.request.pilot and ends_group([each.score for each in self.episodes])
+
+    @property
     def is_graded(self) -> bool:
-        return len(self.episodes) == self.request.size and all(each.passed is not None for each in self.episodes)
+        is_whole = len(self.episodes) == self.request.size or self.is_cut_short
+        return is_whole and all(each.passed is not None for each in self.episodes)
 
     @property
     def fallbacks(self) -> int:
@@ -129,6 +140,10 @@ class Selection:
     batch_rows: int
     scored: Sequence[str]
     """The rows that need old and reference log-probs."""
+    unrolled: int = 0
+    """How many rollouts the batch lacks because their groups ended with a pilot."""
+    whole: tuple[int, float] | None = None
+    """With ``keep_denominator``: the batch's rows and its tokens with a loss, had every group been rolled in full."""
 
     @property
     def keys(self) -> list[str]:
@@ -166,7 +181,7 @@ class Denominator(NamedTuple):
     rows: float
     """In the ``seq-mean`` modes."""
     tokens: float | None = None
-    """In ``token-mean``. None where nothing is thinned: each mini-batch then counts its own, as in stock verl."""
+    """In ``token-mean``. With None, each mini-batch counts its own, as in stock verl."""
 
 
 @dataclass(frozen=True)
@@ -182,11 +197,8 @@ class UpdatePlan:
     replayed: Sequence[Rollout]
     skipped: int
     """How many of the batch's rows are left out."""
-
-    @property
-    def is_stock(self) -> bool:
-        """Whether this is the trainer's own batch, in its own order."""
-        return not (self.replayed or self.skipped)
+    is_stock: bool = False
+    """Whether this is the trainer's own batch, in its own order."""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -208,3 +220,5 @@ class StepReport(NamedTuple):
     evicted: list[str]
     """Rows that have left the pool, to be deleted with those."""
     metrics: dict[str, float]
+    notice: str | None = None
+    """For the log."""

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from verl_ext.config import ExtConfig
-from verl_ext.core.economy.price import count_tokens
+from verl_ext.core.economy.auto import Auto, Seconds
+from verl_ext.core.economy.price import Tokens, count_tokens
 from verl_ext.core.prefix.scheduler import PrefixScheduler
+from verl_ext.core.prompts.memory import PromptMemory
 from verl_ext.core.prompts.queue import PromptQueue
 from verl_ext.core.records import (
     Episode,
@@ -33,26 +35,32 @@ class TrainingStep:
     """Between ``begin`` and ``finish`` a trainer may send prompts, receive groups and update any number of times."""
 
     def __init__(self, ext: ExtConfig, setup: Setup, store: RowStore) -> None:
-        self.ext, self.setup, self.store = ext, setup, store
-        self.queue = PromptQueue(setup.group_size, keeps_prompts=ext.prefix.enable)
+        self.setup, self.store, self.auto = setup, store, Auto(ext)
+        self.memory = PromptMemory(ext.prompts)
+        self.queue = PromptQueue(setup.group_size, ext.prefix.enable, self.memory if ext.prompts.enable else None)
         self.scheduler = PrefixScheduler(ext.prefix, setup.batch_size, ext.seed, store)
         self.pool = RolloutPool(ext.replay, ext.seed)
         self.parts: dict[str, Stateful] = {"groups": self.queue}
+        self.parts |= {"prompts": self.memory} if ext.prompts.enable else {}
         self.parts |= {"prefix": self.scheduler} if ext.prefix.enable else {}
         self.parts |= {"replay": self.pool} if ext.replay.enable else {}
+        self.parts |= {"auto": self.auto} if ext.left_to_auto else {}
         self.begin(0)
 
     def begin(self, number: int) -> None:
+        self.ext = self.auto.settings()
+        self._batch_tokens = 0
         self._groups: list[Group] = []
         self.work = Work(set(), set())
         """As planned. A trainer that passes over or trains on other rows says so here."""
         self._plans: list[UpdatePlan] = []
         self._rng = np.random.default_rng([self.ext.seed, 2, number])  # so a resume needs no state to thin alike
+        self.memory.begin()
         self.scheduler.expire(number)
         self.store.clear(self.pool.expire(number))
 
     def plan_prompts(self, count: int, fetch: Callable[[], Iterable[Prompt]]) -> list[Request]:
-        """Prefix sampling: waiting jobs take the place of dataset prompts."""
+        """Prefix sampling: waiting jobs take the place of dataset prompts. Prompt memory: some prompts rest."""
         return self.queue.send(self.scheduler.take(count), count, fetch)
 
     def observe(self, episodes: Iterable[Episode], are_dropped: bool = False) -> list[Group]:
@@ -67,6 +75,7 @@ class TrainingStep:
         """Skipping and thinning. The trainer then makes its passes, and computes advantages from whole groups."""
         selection = select(groups, self.ext, self.setup, self._rng)
         self.work.scored.update(selection.scored)
+        self._batch_tokens += sum(row.length for group in groups for each in group.episodes for row in each.rows)
         return selection
 
     def plan_update(self, selection: Selection, batch: Sequence[str | None], grid: Grid) -> UpdatePlan:
@@ -84,10 +93,11 @@ class TrainingStep:
         """Those that will join the pool."""
         return [each for each in fresh if each.advantage and each.weight] if self.ext.replay.enable else []
 
-    def finish(self) -> StepReport:
+    def finish(self, seconds: Seconds | None = None) -> StepReport:
         """Skewed groups become jobs, prefixed ones steer the ratios, and rollouts with an advantage are pooled."""
         self._groups.sort(key=lambda group: group.request.order)
         self.queue.settle(self._groups, self.store.unfinished)
+        self.memory.observe(self._groups)
         fresh = [each for plan in self._plans for each in plan.fresh]
         if self.ext.prefix.enable:
             self.scheduler.observe(self._groups, self.work)
@@ -96,13 +106,16 @@ class TrainingStep:
         sizes = dict(zip(keys, self.store.sizes(keys), strict=True))
         for each in newcomers:
             each.nbytes = sum(sizes[key] for key in each.keys)
-        return StepReport(set(keys), self.pool.admit(newcomers), self._metrics())
+        evicted = self.pool.admit(newcomers)
+        tokens = count_tokens(self._groups, self.work, [each for plan in self._plans for each in plan.replayed])
+        metrics = self._metrics(tokens)
+        notice = self.auto.observe(seconds, tokens, self._batch_tokens) if seconds and "auto" in self.parts else None
+        return StepReport(set(keys), evicted, metrics, notice)
 
-    def _metrics(self) -> dict[str, float]:
+    def _metrics(self, tokens: Tokens) -> dict[str, float]:
         rows: Counter[str] = Counter()
         for plan in self._plans:
             rows.update(plan.counts)
         sections: dict[str, dict] = {name: part.metrics() for name, part in self.parts.items()}
-        tokens = count_tokens(self._groups, self.work, [each for plan in self._plans for each in plan.replayed])
         sections |= {"rows": rows, "tokens": tokens._asdict()}
         return {f"ext/{name}/{key}": value for name, section in sections.items() for key, value in section.items()}

@@ -8,8 +8,9 @@ from typing import Any
 
 from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prefix.cuts import Prefix
+from verl_ext.core.prompts.memory import PromptMemory
 from verl_ext.core.records import Episode, Group, Prompt, Request
-from verl_ext.core.signal import signal_metrics
+from verl_ext.core.signal import PassCount, signal_metrics
 
 
 class PromptQueue:
@@ -19,11 +20,12 @@ class PromptQueue:
     starts with d. A request is in flight until ``receive`` has its episodes, or ``settle`` finds that none will come.
     """
 
-    def __init__(self, group_size: int, keeps_prompts: bool) -> None:
+    def __init__(self, group_size: int, keeps_prompts: bool, memory: PromptMemory | None = None) -> None:
         self.delayed: deque[Prompt] = deque()
         self.flights: dict[str, Request] = {}
         self._group_size = group_size
         self._keeps_prompts = keeps_prompts
+        self._memory = memory
         self._sent = 0
         self._groups: Sequence[Group] = ()
         self._lost = 0
@@ -31,19 +33,23 @@ class PromptQueue:
     def send(
         self, jobs: Sequence[tuple[Prompt, Bucket, Prefix]], count: int, fetch: Callable[[], Iterable[Prompt]]
     ) -> list[Request]:
-        """``count`` requests: the jobs, then delayed prompts, then new ones from ``fetch``."""
+        """``count`` requests: the jobs, then delayed prompts, then new ones from ``fetch``, less those that rest."""
         requests = [
-            self._take_off(replace(prompt, uid=str(uuid.uuid4())), bucket, prefix) for prompt, bucket, prefix in jobs
+            self._take_off(replace(prompt, uid=str(uuid.uuid4())), bucket=bucket, prefix=prefix) for prompt, bucket, prefix in jobs
         ]
         while len(requests) < count:
             if not self.delayed:
                 self.delayed.extend(fetch())
-            requests.append(self._take_off(self.delayed.popleft()))
+            prompt = self.delayed.popleft()
+            if self._memory is None:
+                requests.append(self._take_off(prompt))
+            elif (pilot := self._memory.admit(key := prompt.key, prompt.size)) is not None:
+                requests.append(self._take_off(prompt, key=key, pilot=pilot))
         return requests
 
-    def _take_off(self, prompt: Prompt, bucket: Bucket | None = None, prefix: Prefix | None = None) -> Request:
-        request = Request(prompt.uid, self._sent, prompt.size, prompt, bucket, prefix or Prefix())
-        may_come_back = self._keeps_prompts and bucket is None
+    def _take_off(self, prompt: Prompt, **fields: Any) -> Request:
+        request = Request(prompt.uid, self._sent, prompt.size, prompt, **fields)
+        may_come_back = self._keeps_prompts and request.bucket is None
         self.flights[prompt.uid] = request if may_come_back else replace(request, prompt=None)
         self._sent += 1
         return request
@@ -65,7 +71,7 @@ class PromptQueue:
 
     def metrics(self) -> dict[str, float]:
         complete = [group for group in self._groups if group.is_complete]
-        unprefixed = [group.count for group in complete if group.request.bucket is None]
+        unprefixed = [_as_whole(group) for group in complete if group.request.bucket is None]
         prefixed = [group.count for group in complete if group.request.bucket is not None]
         return {**signal_metrics(unprefixed, prefixed), "ignored": len(self._groups) - len(complete) + self._lost}
 
@@ -81,3 +87,8 @@ class PromptQueue:
         for saved in state["flights"]:
             start = {"bucket": saved["bucket"] and Bucket(saved["bucket"]), "prefix": Prefix(**saved["prefix"])}
             self.flights[saved["uid"]] = Request(**{**saved, **start})
+
+
+def _as_whole(group: Group) -> PassCount:
+    """A pilot that passes 4 times out of 4 is logged with the groups that pass 8 times out of 8."""
+    return PassCount(round(group.count.rate * group.request.size), group.request.size)

@@ -40,10 +40,13 @@ def lay_out(
         for part in (fresh, replayed)
     ]
     skipped = selection.batch_rows - len(costs[0])
-    if not replayed and not skipped:
-        return UpdatePlan(batch, {}, Denominator(len(batch) / grid.mini_batches), fresh, replayed, skipped)
+    if not (replayed or skipped or selection.unrolled):
+        return UpdatePlan(batch, {}, Denominator(len(batch) / grid.mini_batches), fresh, [], 0, is_stock=True)
     weights = {key: each.weight for each in (*fresh, *replayed) if each.weight != 1 for key in each.keys}
-    denominator = _denominator(unthinned, replayed, grid.mini_batches)
+    if selection.whole:
+        denominator = Denominator(*(max(each, 1) / grid.mini_batches for each in selection.whole))
+    else:
+        denominator = _denominator(unthinned, replayed, grid.mini_batches)
     return UpdatePlan(arrange(costs[0], costs[1], grid), weights, denominator, fresh, replayed, skipped)
 
 

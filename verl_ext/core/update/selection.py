@@ -13,11 +13,13 @@ from verl_ext.core.update.thinning import thin
 def select(groups: Sequence[Group], ext: ExtConfig, setup: Setup, rng: np.random.Generator) -> Selection:
     """An episode whose score is not finite counts as crashed, unless the whole batch is like that."""
     is_blank = not any(math.isfinite(episode.score) for group in groups for episode in group.episodes)
-    picks, batch = [], []
+    picks, batch, tokens = [], [], 0.0
     for group in groups:
         members = [episode for episode in group.episodes if is_blank or math.isfinite(episode.score)]
         scores = [episode.score for episode in members]
         batch += [row.key for episode in members for row in episode.rows]
+        times = group.request.size / group.request.pilot if group.is_cut_short else 1
+        tokens += times * sum(row.tokens for episode in members for row in episode.rows)
         # Equal scores of 0.9 give GRPO an advantage of 0.05 from rounding alone, and the only survivor of a group
         # gets its raw score. Neither is signal.
         is_flat = is_blank or (setup.scores_decide and len(set(scores)) == 1)
@@ -26,4 +28,6 @@ def select(groups: Sequence[Group], ext: ExtConfig, setup: Setup, rng: np.random
         weights = thin(scores, ext.majority_ratio, rng) if ext.majority_ratio else [1.0] * len(members)
         picks += [Pick(episode, weight, not is_flat) for episode, weight in zip(members, weights, strict=True)]
     needed = [row.key for pick in picks if pick.weight or setup.passes_whole_groups for row in pick.episode.rows]
-    return Selection(picks, len(batch), needed if ext.skip_unused_passes else batch)
+    unrolled = sum(group.request.size - group.request.pilot for group in groups if group.is_cut_short)
+    whole = (len(batch) + unrolled, tokens) if ext.keep_denominator else None
+    return Selection(picks, len(batch), needed if ext.skip_unused_passes else batch, unrolled, whole)

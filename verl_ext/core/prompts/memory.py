@@ -1,0 +1,106 @@
+"""Spends rollouts on the prompts that are likely to give signal."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from verl_ext.config import PromptsConfig
+from verl_ext.core.prompts.keys import PromptKey
+from verl_ext.core.prompts.results import Result, Results
+from verl_ext.core.records import Group
+
+PRIOR = 0.25
+"""Passes and failures credited to every prompt. Under 1, because most prompts are nearly always or never solved."""
+COST_LIMIT = 2
+"""A prompt's tokens count as at most this many times the mean, and at least its inverse."""
+_COUNTS = ("new", "rested", "piloted", "cut_short")
+
+
+class PromptMemory:
+    """Each prompt's recent results, under its lasting key.
+
+    ``admit`` is asked once whenever the dataloader gives a prompt out, which is the prompt's turn. ``observe`` takes in
+    a step's groups. Invariant: no prompt sits out more than ``max_rest`` turns in a row. With the defaults, one of mean
+    length that passes 1 time in 8 never rests, and one that passes 0 times sits out 15 turns.
+    """
+
+    def __init__(self, config: PromptsConfig) -> None:
+        self.config = config
+        self.results = Results()
+        self._mean_tokens = 0.0
+        self._counts: Counter[str] = Counter()
+
+    def seed(self, entries: Iterable[tuple[PromptKey, Result]], group_size: int) -> None:
+        """Start from another run's results. They describe another model, so they count as one group at most."""
+        total = 0.0
+        for key, (passes, failures, tokens, _) in entries:
+            if passes + failures:
+                scale = min(group_size / (passes + failures), 1)
+                self.results[key], total = Result(passes * scale, failures * scale, tokens), total + tokens
+        self._mean_tokens = total / max(len(self.results), 1)
+
+    def begin(self) -> None:
+        self._counts = Counter()
+
+    def admit(self, key: PromptKey, size: int) -> int | None:
+        """None if the prompt sits this turn out. Otherwise the size of its pilot, or 0 for a whole group at once."""
+        known = self.results.get(key)
+        if known:
+            rests = known.rested < self._rest(known)
+            self.results[key] = known._replace(rested=known.rested + 1 if rests else 0)
+            if rests:
+                self._counts["rested"] += 1
+                return None
+        is_doubtful = known is None or _signal(known) < self.config.rest_below
+        pilot = self.config.pilot if is_doubtful and self.config.pilot < size else 0
+        self._counts.update(new=int(known is None), piloted=int(pilot > 0))
+        return pilot
+
+    def _rest(self, known: Result) -> int:
+        """A prompt that is worth ``rest_below`` sits out one turn, and one that is worth half of it, four."""
+        cost = known.tokens / self._mean_tokens if known.tokens and self._mean_tokens else 1
+        worth = _signal(known) / min(max(cost, 1 / COST_LIMIT), COST_LIMIT)
+        return min(math.floor((self.config.rest_below / worth) ** 2), self.config.max_rest)
+
+    def observe(self, groups: Sequence[Group]) -> None:
+        """A prefixed group says nothing of its prompt alone, and nor does one in which an episode crashed."""
+        lengths = []
+        for group in groups:
+            if (key := group.request.key) is None or not group.is_complete:
+                continue
+            size, passes, old = len(group.episodes), _passes(group), self.results.get(key) or Result(0, 0, 0)
+            lengths.append(sum(episode.generated for episode in group.episodes) / size)
+            kept = self.config.decay * (old.passes + old.failures) if old.tokens else 0
+            tokens = (kept * old.tokens + size * lengths[-1]) / (kept + size)
+            counts = self.config.decay * old.passes + passes, self.config.decay * old.failures + size - passes
+            self.results[key] = Result(*counts, tokens)
+            self._counts["cut_short"] += group.is_cut_short
+        if lengths:
+            mean = sum(lengths) / len(lengths)
+            self._mean_tokens = 0.9 * (self._mean_tokens or mean) + 0.1 * mean
+
+    def metrics(self) -> dict[str, float]:
+        return {"known": len(self.results), **{name: self._counts[name] for name in _COUNTS}}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"results": self.results, "mean_tokens": self._mean_tokens}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.results, self._mean_tokens = state["results"], state["mean_tokens"]
+
+
+def _signal(known: Result) -> float:
+    """The mean of p(1 - p) under a Beta posterior. It is a rollout's expected signal."""
+    passes, failures = known.passes + PRIOR, known.failures + PRIOR
+    return passes * failures / ((passes + failures) * (passes + failures + 1))
+
+
+def _passes(group: Group) -> int:
+    """Scores that differ give signal even under one verdict, as with a length penalty, so they stand in for it."""
+    if group.count.has_signal or len({episode.score for episode in group.episodes}) == 1:
+        return group.count.passes
+    mean = sum(episode.score for episode in group.episodes) / len(group.episodes)
+    above = sum(episode.score > mean for episode in group.episodes)
+    minority = min(above, len(group.episodes) - above)
+    return abs(group.count.passes - minority)
