@@ -64,7 +64,9 @@ def main() -> None:
     counts, config = read_counts(options.file), configure("none", keys).prompts
     for epochs in (1, 4, 10, 43):
         gain, kept, rest = np.mean([play(counts[:, :epochs], config, seed) for seed in range(5)], axis=0)
-        print(f"{epochs} epochs: {gain:.2f}x the signal for each rollout, {kept:.0%} of it kept, rests up to {rest:.0f}")
+        print(
+            f"{epochs} epochs: {gain:.2f}x the signal for each rollout, {kept:.0%} of it kept, rests up to {rest:.0f}"
+        )
 
 
 if __name__ == "__main__":

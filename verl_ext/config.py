@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from verl_ext.errors import ExtError
 
-
 AUTO = "auto"
 SWITCHES: dict[str, tuple[Any, Any]] = {
     "skip_zero_advantage": (False, True),
@@ -156,7 +155,7 @@ class ExtConfig(_Section):
     audit: bool = Field(default=False, description="Check masks and replayed rows inside the workers, at some cost.")
     seed: int = Field(default=0, ge=0, description="Seeds the draws, the thinning and the choice of trajectories.")
     left_to_auto: tuple[str, ...] = Field(default=(), exclude=True)
-    """Not a key: the keys whose value was ``auto``. They hold their ``SWITCHES`` value, and a step may switch them off."""
+    """Not a key: the keys whose value was ``auto``. Here they are on, and each step may switch them off."""
 
     def with_values(self, values: Mapping[str, Any]) -> "ExtConfig":
         """A copy in which these dotted keys, without the leading ``ext.``, have other values. Nothing is checked."""

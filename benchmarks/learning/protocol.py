@@ -32,9 +32,7 @@ _RATES = (3e-4, 4.2e-4, 6e-4, 8.5e-4, 1.2e-3, 1.7e-3, 2.4e-3, 3.4e-3, 4.8e-3)
 RULES = {
     "sums": Rules(0.8, 3, 240, _RATES, range(4), range(100, 108)),
     "dial": Rules(0.8, 3, 240, _RATES, range(4), range(100, 108)),
-    "chains": Rules(
-        0.58, 4, 480, _RATES, range(8), range(100, 116)
-    ),
+    "chains": Rules(0.58, 4, 480, _RATES, range(8), range(100, 116)),
     # Its target is nine tenths of the gain that stock GRPO's best setting makes in 48 steps on the tuning seeds, by
     # the mean of the last four scores, rounded down to a whole percent.
     "words": Rules(1.0, 2, 96, (2.5e-6, 5e-6, 1e-5, 2e-5, 4e-5, 8e-5), range(2), range(100, 106), smoothing=3),

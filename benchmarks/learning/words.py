@@ -6,7 +6,6 @@ the worked examples stand once and each question stands once, and a mask lets a 
 
 import functools
 import json
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -80,7 +79,7 @@ class Words:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for every new length
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device)
         self._tokenizer, self._prompts, self._answers, self.problems = _load(folder, model)
-        self._shared = len(os.path.commonprefix(self._prompts))
+        self._shared = [len(set(each)) > 1 for each in zip(*self._prompts, strict=False)].index(True)
         self._generator = torch.Generator(device).manual_seed(seed)
         self._autocast = functools.partial(torch.autocast, device, torch.bfloat16, enabled=device == "cuda")
 

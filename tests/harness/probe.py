@@ -139,6 +139,28 @@ def _watch_optimizer(module):
         return output
 
 
+if slow_part := os.environ.get("PROBE_SLOW"):
+
+    @when_imported("verl.trainer.ppo.v1.trainer_base")
+    def _slow_down(module):
+        """Makes ``generation`` or ``training`` the larger cost, on a machine of any speed."""
+        waits = [0.0]
+
+        @patch_function_wrapper(module, "PPOTrainer.step")
+        def step(original, trainer, args, kwargs):
+            batch, timers = original(*args, **kwargs), trainer.timing_raw
+            training = timers["old_log_prob"] + timers["update_actor"]
+            waits.append(min(5 * training, 15) if slow_part == "generation" else 1.5 * timers["gen"])
+            return batch
+
+        slowed = "on_sample_begin" if slow_part == "generation" else "_update_actor"
+
+        @patch_function_wrapper(module, f"PPOTrainer.{slowed}")
+        def wait(original, _, args, kwargs):
+            time.sleep(waits[-1] if len(waits) in range(2, 5) else 0)
+            return original(*args, **kwargs)
+
+
 if os.environ.get("PROBE_IMAGES"):
 
     @when_imported("verl.trainer.ppo.v1.trainer_base")

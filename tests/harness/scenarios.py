@@ -32,9 +32,11 @@ COLOCATE = [
     f"{ROLLOUT}.agent.default_agent_loop=slow",
     "ext.replay.tau_max=3",
 ]
+# An epoch of 16 prompts is two steps long, or less once some rest.
+AUTO = ["+ext=auto", "ext.prompts.pilot=2", "ext.prompts.rest_below=0.1", "data.train_max_samples=16"]
 # Each serves few tests for about a minute. Leaving them out leaves CI room to spare on two cores.
 SLOW_RUNS = {"to_stock", "more_ranks", "no_sandboxes", "colocate_async_resumed", "math_recipe", "swe_recipe"}
-SLOW_RUNS |= {"no_validation"}
+SLOW_RUNS |= {"no_validation", "auto_separate"}
 
 
 def once(method):
@@ -114,6 +116,35 @@ class Scenarios:
             ],
             variables={"PROBE_ROUTER_REPLAY": "1"},
         )
+
+    @once
+    def auto_killed(self):
+        """Generation is slow. Two ranks share groups of two sizes."""
+        overrides = [*AUTO, "trainer.total_training_steps=7", "trainer.save_freq=5", "trainer.n_gpus_per_node=2"]
+        return dict(overrides=overrides, hang="update:7", variables={"PROBE_SLOW": "generation"})
+
+    @once
+    def auto_resumed(self):
+        overrides = [*AUTO, "trainer.total_training_steps=7", "trainer.n_gpus_per_node=2"]
+        return dict(overrides=overrides, resume=(self.auto_killed, None))
+
+    @once
+    def auto_async(self):
+        """Training is slow. It starts from another run's memory, with both methods and the group filter."""
+        overrides = [
+            *AUTO,
+            *("ext.replay.enable=true", "ext.prefix.enable=true", "ext.prefix.max_share=0.25"),
+            f"ext.prompts.memory={self.auto_killed.checkpoints / 'global_step_5/verl_ext/prompts.jsonl'}",
+            *("data.train_max_samples=48", "trainer.total_training_steps=6", "trainer.v1.trainer_mode=colocate_async"),
+            "algorithm.filter_groups.enable=true",
+            f"{ACTOR}.loss_agg_mode=seq-mean-token-mean",
+        ]
+        return dict(overrides=overrides, variables={"PROBE_SLOW": "training"})
+
+    @once
+    def auto_separate(self):
+        modes = ["trainer.v1.trainer_mode=separate_async", "trainer.v1.separate_async.parameter_sync_step=2"]
+        return dict(overrides=[*AUTO, *modes, "ext.auto.generation_share=0.3", "trainer.total_training_steps=5"])
 
     @once
     def stock(self):
@@ -348,3 +379,4 @@ TRAINING_RUNS = [
     "faults",
     "several_outputs",
 ]
+AUTO_RUNS = ["auto_killed", "auto_async", "auto_separate"]

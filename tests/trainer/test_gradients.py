@@ -1,12 +1,13 @@
 """The loss and gradients in verl's engine, against a reference that knows only the rows and the jobs."""
 
 import itertools
+from collections import Counter
 
 import pytest
 import torch
 from harness import reference
 from harness.records import has_advantage, identity, is_padding
-from harness.scenarios import TRAINING_RUNS
+from harness.scenarios import AUTO_RUNS, TRAINING_RUNS
 
 TOLERANCE = 1e-4
 FULL_WEIGHT_RUNS = [name for name in TRAINING_RUNS if name != "several_outputs"]  # that one trains adapters
@@ -22,10 +23,17 @@ def denominator(run, step, mini_batches):
     return sum(times for _, times in counted) / mini_batches, tokens / mini_batches
 
 
+def whole_denominator(run, rows, mini_batches):
+    """Under ``keep_denominator``: the fresh batch, in which a group that ended with its pilot counts as a full one."""
+    n, sizes = run.config.actor_rollout_ref.rollout.n, Counter(row["uid"] for row in rows)
+    tokens = sum(int(run.live_tokens(row).sum()) * n / sizes[row["uid"]] for row in rows)
+    return n * len(sizes) / mini_batches, tokens / mini_batches
+
+
 def errors(run, step, live_tokens, weight=None):
     """For each optimizer step, the error of the loss and the relative error of the gradient."""
     actor, mini_batches = run.config.actor_rollout_ref.actor, run.mini_batches(step)
-    for ranks in mini_batches:
+    for index, ranks in enumerate(mini_batches):
         rows = [row for rank in ranks for row in rank["rows"] if not is_padding(row)]
         found = torch.cat([gradient.flatten() for gradient in ranks[0]["gradients"].values()])
         found_loss = sum(rank["loss"] for rank in ranks) / len(ranks)
@@ -35,6 +43,9 @@ def errors(run, step, live_tokens, weight=None):
         # separate_async has one mini-batch in each update; otherwise they share the step's rows equally.
         is_alone = len(run.events("fresh", step)) > 1
         size = (len(rows), None) if is_alone else denominator(run, step, len(mini_batches))
+        if run.config.ext.get("keep_denominator"):
+            fresh = run.events("fresh", step)[index * is_alone]["rows"]
+            size = whole_denominator(run, fresh, 1 if is_alone else len(mini_batches))
         model = reference.load(run.model, ranks[0]["weights"])
         rows = [{**row, "weight": (weight or run.weight)(row)} for row in rows]
         # A ratio within rounding of a clip bound may fall on either side, which switches that token's gradient.
@@ -46,7 +57,7 @@ def errors(run, step, live_tokens, weight=None):
         yield abs(loss - found_loss), error
 
 
-@pytest.mark.parametrize("run", [*FULL_WEIGHT_RUNS, "agents", "thinned"], indirect=True)
+@pytest.mark.parametrize("run", [*FULL_WEIGHT_RUNS, "agents", "thinned", *AUTO_RUNS], indirect=True)
 def test_loss_and_gradients_match_the_reference(run):
     for step in run.steps:
         for loss_error, gradient_error in errors(run, step, run.live_tokens):

@@ -18,5 +18,6 @@ def test_the_metrics(runs):
     listed = set()
     for stem, choices in re.findall(r"^\| `(ext/[\w/]+)(?:\{(.*?)\})?` \|", PAGE, re.MULTILINE):
         listed |= {stem + choice for choice in choices.split(",")}
-    names = {name for values in runs.two_ranks.metrics.values() for name in values if name.startswith("ext/")}
+    steps = [*runs.two_ranks.metrics.values(), *runs.auto_killed.metrics.values()]
+    names = {name for values in steps for name in values if name.startswith("ext/")}
     assert {re.sub(r"\d+$", "K", re.sub(r"(very_)?(hard|easy)", "BUCKET", name)) for name in names} == listed

@@ -13,11 +13,11 @@ from verl_ext.core.update.layout import Grid
 def rehearse(ext: ExtConfig, setup: Setup, grid: Grid, groups_with_signal: int) -> dict[str, float]:
     """The metrics of a step after the warm-up, once the draw has stopped growing.
 
-    In a group with signal, half of the rollouts pass. Nothing is thinned, and no prefix job is made.
+    In a group with signal, half of the rollouts pass. Nothing is thinned, no prompt rests, and no prefix job is made.
     """
-    replay = ext.replay.model_copy(update={"warmup_steps": 0})
+    plain = {"replay.warmup_steps": 0, "majority_ratio": None, "prompts.enable": False, "left_to_auto": ()}
     store = MemoryStore()
-    step = TrainingStep(ext.model_copy(update={"replay": replay, "majority_ratio": None}), setup, store)
+    step = TrainingStep(ext.with_values(plain), setup, store)
     prompts = (Prompt(str(number), {}, setup.group_size) for number in itertools.count())
     metrics: dict[str, float] = {}
     for number in itertools.count(1):

@@ -10,7 +10,7 @@ class Stateful(Protocol):
         """As the step ends."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Values that JSON can hold, and ``Prompt`` records, which a checkpoint stores beside the rows."""
+        """Values that JSON can hold, and ``Prompt`` and ``Results`` records, which a checkpoint stores apart."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from there, under settings that may have changed. A prompt that can't go on has become None."""

@@ -10,6 +10,7 @@ from verl_ext import __version__
 from verl_ext.integration.settings import RESOLVER, is_requested
 from verl_ext.integration.workers import AGENT_NAME
 from verl_ext.integration.workers.grades import noting_grades
+from verl_ext.integration.workers.pilots import piloting
 from verl_ext.tasks.swe import SWE_AGENT_NAME
 
 
@@ -30,6 +31,7 @@ def _extend_trainers(module: ModuleType) -> None:
 @when_imported("verl.experimental.agent_loop.agent_loop")
 def _extend_agent_workers(module: ModuleType) -> None:
     module.AgentLoopWorker._compute_score = noting_grades(module.AgentLoopWorker._compute_score)
+    module.AgentLoopWorker._run_agent_loop = piloting(module.AgentLoopWorker._run_agent_loop)
     module._agent_loop_registry[AGENT_NAME] = {"_target_": "verl_ext.integration.workers.agent_loop.PrefixAgentLoop"}
     module._agent_loop_registry[SWE_AGENT_NAME] = {"_target_": "verl_ext.integration.workers.swe_loop.SweAgentLoop"}
 

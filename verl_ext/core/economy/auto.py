@@ -34,6 +34,10 @@ MOST_SCALING = 4
 """Part of a pass's time does not shrink with its tokens, so a small pass is not scaled up to the whole batch."""
 
 
+def can_choose(key: str) -> bool:
+    return RULES[key].low < RULES[key].high
+
+
 class Seconds(NamedTuple):
     """Of one step, by the trainer's timers."""
 

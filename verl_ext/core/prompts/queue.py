@@ -35,7 +35,8 @@ class PromptQueue:
     ) -> list[Request]:
         """``count`` requests: the jobs, then delayed prompts, then new ones from ``fetch``, less those that rest."""
         requests = [
-            self._take_off(replace(prompt, uid=str(uuid.uuid4())), bucket=bucket, prefix=prefix) for prompt, bucket, prefix in jobs
+            self._take_off(replace(prompt, uid=str(uuid.uuid4())), bucket=bucket, prefix=prefix)
+            for prompt, bucket, prefix in jobs
         ]
         while len(requests) < count:
             if not self.delayed:

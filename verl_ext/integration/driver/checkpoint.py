@@ -11,15 +11,17 @@ from typing import Any
 import transfer_queue as tq
 from omegaconf import DictConfig
 
+from verl_ext.core.prompts.results import Results
 from verl_ext.core.records import Prompt, Rollout
 from verl_ext.core.step import TrainingStep
 from verl_ext.integration.driver import storage
 from verl_ext.integration.driver.columns import columns_of, refit
-from verl_ext.integration.driver.formats import PROMPT
+from verl_ext.integration.driver.formats import PROMPT, RESULTS
 from verl_ext.integration.driver.prompts import to_prompt
 from verl_ext.integration.driver.snapshot import save_rows
 from verl_ext.integration.driver.state_files import FOLDER, SNAPSHOT, SavedState, read_state, writing_state
 from verl_ext.integration.rows import to_rows
+from verl_ext.integration.startup.memory_file import MEMORY, read_results, read_seed, write_results
 from verl_ext.integration.startup.resume import resume_folder
 
 logger = logging.getLogger(__name__)
@@ -43,15 +45,34 @@ class Checkpointer:
         if self._resume_folder is not None:
             units = config.transfer_queue.backend.SimpleStorage.num_data_storage_units
             self._saved = read_state(self._resume_folder, self._tokenizer, units)
+        if "prompts" in step.parts:
+            self._fill_memory()
+
+    def _fill_memory(self) -> None:
+        """From the checkpoint if that has a memory, and otherwise from ``ext.prompts.memory``."""
+        memory, saved = self._step.memory, self._saved
+        if saved and "prompts" in saved.state["parts"]:
+            with saved.explaining_errors():
+                state = saved.state["parts"].pop("prompts")
+                results = Results(read_results(saved.path.parent / MEMORY))
+                if len(results) != state["results"][RESULTS]:
+                    raise ValueError(f"{MEMORY} has {len(results)} of its {state['results'][RESULTS]} prompts")
+                memory.load_state_dict({**state, "results": results})
+            print(f"verl_ext: the checkpoint remembers {len(results):,} prompts.", flush=True)
+        elif memory.config.memory:
+            memory.seed(read_seed(memory.config.memory), self._step.setup.group_size)
+            print(f"verl_ext: {memory.config.memory} has results for {len(memory.results):,} prompts.", flush=True)
 
     @contextmanager
     def saving(self, step: int, dataset: Any) -> Iterator[None]:
         """Around verl's own save, which ends by writing the marker that makes the checkpoint count."""
         prompts: dict[str, Any] = {}
 
-        def park(prompt: Prompt) -> dict[str, str]:
-            prompts[prompt.uid] = prompt.row
-            return {PROMPT: prompt.uid}
+        def park(value: Prompt | Results) -> dict[str, Any]:
+            if isinstance(value, Results):
+                return {RESULTS: len(value)}
+            prompts[value.uid] = value.row
+            return {PROMPT: value.uid}
 
         parts = json.loads(
             json.dumps({name: each.state_dict() for name, each in self._step.parts.items()}, default=park)
@@ -67,6 +88,8 @@ class Checkpointer:
         if prompts:
             tq.kv_put(_PROMPTS, _PROMPTS, fields={"rows": {"rows": list(prompts.values())}}, tag={"step": step})
         with writing_state(self._root / f"global_step_{step}", state) as draft:
+            if "prompts" in parts:
+                write_results(draft / MEMORY, self._step.memory.results)
             if has_rows and not self._verl_snapshots:
                 parked = [_PROMPTS] if prompts else []
                 save_rows(draft / SNAPSHOT, {storage.PARTITION: self._step.pool.keys(), _PROMPTS: parked})

@@ -66,8 +66,8 @@ class RecordedStep(TrainingStep):
                 keys[request.uid] = parent
         return requests
 
-    def finish(self) -> StepReport:
-        report = super().finish()
+    def finish(self, *args: Any) -> StepReport:
+        report = super().finish(*args)
         groups, jobs = {group.request.uid: group for group in self._groups}, self.scheduler.waiting
         keys = self._parents.keys
         for job in jobs:

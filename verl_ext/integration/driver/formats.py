@@ -5,6 +5,8 @@ from typing import Any
 FORMAT = 2
 PROMPT = "$prompt"
 """``{PROMPT: uid}`` stands for a prompt whose row is in TransferQueue's snapshot."""
+RESULTS = "$results"
+"""``{RESULTS: count}`` stands for the prompt memory's results, which have a file of their own."""
 
 
 def upgrade(state: dict[str, Any], written_in: int) -> dict[str, Any]:

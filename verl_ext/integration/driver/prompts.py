@@ -15,6 +15,7 @@ from verl_ext.errors import ExtError
 from verl_ext.integration.rows import to_rows
 from verl_ext.integration.workers import AGENT_NAME
 from verl_ext.integration.workers.agent_loop import COLUMN, pack_job
+from verl_ext.integration.workers.pilots import PILOT
 
 
 def to_prompt(row: Mapping[str, Any], group_size: int) -> Prompt:
@@ -24,13 +25,16 @@ def to_prompt(row: Mapping[str, Any], group_size: int) -> Prompt:
 def next_batch(step: TrainingStep, count: int, fetch: Callable[[], TensorDict]) -> TensorDict:
     """The step's next ``count`` prompts. Where nothing is displaced, this is the very batch that verl fetched."""
     fetched: list[TensorDict] = []
+    uids: list[str] = []
 
     def fetch_prompts() -> list[Prompt]:
         fetched.append(fetch())
-        return [to_prompt(row, step.setup.group_size) for row in to_rows(fetched[-1])]
+        prompts = [to_prompt(row, step.setup.group_size) for row in to_rows(fetched[-1])]
+        uids.extend(prompt.uid for prompt in prompts)
+        return prompts
 
     requests = step.plan_prompts(count, fetch_prompts)
-    if len(fetched) == 1 and len(fetched[0]) == count and not step.queue.delayed:
+    if len(fetched) == 1 and [each.uid for each in requests] == uids:
         return fetched[0]
     return tu.get_tensordict(collate_fn([{**each.prompt.row, "uid": each.uid} for each in requests if each.prompt]))
 
@@ -41,7 +45,12 @@ def with_prefixes(batch: TensorDict, flights: Mapping[str, Request], default_age
     for row in to_rows(batch.select("uid", "agent_name", strict=False)):
         request = flights.get(row["uid"])
         jobs.append(pack_job(row.get("agent_name", default_agent), request.prefix if request else Prefix()))
-    return tu.assign_non_tensor(batch.clone(recurse=False), agent_name=[AGENT_NAME] * len(jobs), **{COLUMN: jobs})
+    return tu.assign_non_tensor(batch.clone(recurse=False), agent_name=AGENT_NAME, **{COLUMN: jobs})
+
+
+def with_pilots(batch: TensorDict, flights: Mapping[str, Request]) -> TensorDict:
+    pilots = [flights[uid].pilot if uid in flights else 0 for uid in batch.get("uid").tolist()]
+    return tu.assign_non_tensor(batch.clone(recurse=False), **{PILOT: pilots}) if any(pilots) else batch
 
 
 def require_plugin(agent_workers: list[Any]) -> None:

@@ -1,5 +1,6 @@
 """The overrides of verl's V1 trainer. Each one calls the original."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
 from verl_ext import __version__
 from verl_ext.config import ExtConfig
+from verl_ext.core.economy.auto import Auto
 from verl_ext.core.records import Group
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.update.layout import Grid
@@ -27,6 +29,7 @@ from verl_ext.integration.driver.passes import Passes, bypasses_old_log_probs, p
 from verl_ext.integration.driver.patching import Proxy, wrapping
 from verl_ext.integration.driver.sampler import DroppedGroups
 from verl_ext.integration.driver.store import QueueStore
+from verl_ext.integration.driver.timers import read_seconds
 from verl_ext.integration.startup import preflight
 from verl_ext.integration.startup.cautions import cautions, template_cautions
 from verl_ext.integration.startup.parallelism import row_multiple
@@ -54,7 +57,7 @@ class ExtTrainer(PPOTrainer):
         super().__init__(config, *args, **kwargs)
         observe = partial(self._observe, are_dropped=True)
         self._dropped = DroppedGroups(self.replay_buffer, config.data.train_batch_size, observe)
-        print(_announcement(self.ext), flush=True)
+        print(_announcement(Auto(self.ext).settings()), flush=True)
 
     def _init_tokenizer(self) -> None:
         super()._init_tokenizer()
@@ -86,11 +89,15 @@ class ExtTrainer(PPOTrainer):
         def generate_sequences(batch: TensorDict) -> None:
             if "validate" not in batch:
                 with self._own_time():
-                    batch = prompts.with_prefixes(batch, self._step.queue.flights, default_agent)
+                    batch = prompts.with_pilots(batch, self._step.queue.flights)
+                    if self.ext.prefix.enable:
+                        batch = prompts.with_prefixes(batch, self._step.queue.flights, default_agent)
             agent_loop_manager.generate_sequences(batch)
 
         manager = agent_loop_manager
-        if self.ext.prefix.enable:
+        if self.ext.left_to_auto:
+            print(f"verl_ext: {self._step.auto.explain()}", flush=True)
+        if self.ext.prefix.enable or self.ext.prompts.enable:
             prompts.require_plugin(manager.agent_loop_workers)
             manager = Proxy(manager, generate_sequences=generate_sequences)
         super().fit(manager)
@@ -100,7 +107,9 @@ class ExtTrainer(PPOTrainer):
             self._step.begin(self.global_steps)
         self._fresh_batch = super().step(metrics, timing_raw)
         with self._own_time():
-            report = self._step.finish()
+            report = self._step.finish(read_seconds(timing_raw, self.trainer_mode))
+            if report.notice:
+                print(f"verl_ext: after step {self.global_steps}, {report.notice}", flush=True)
             released = [key for key in self._fresh_batch.keys if key not in report.pooled] + report.evicted
             released = released or [storage.put_placeholder()]  # verl's kv_clear raises if there is nothing to clear
             if self._audit:
@@ -121,8 +130,14 @@ class ExtTrainer(PPOTrainer):
 
     def _fetch_one_gen_batch(self) -> TensorDict:
         count = self.config.data.gen_batch_size or self.config.data.train_batch_size
+        stock, calls = super()._fetch_one_gen_batch, itertools.count()
+
+        def fetch() -> TensorDict:
+            with self._own_time(sign=0 if next(calls) else -1):  # stock verl fetches once too
+                return stock()
+
         with self._own_time():
-            return prompts.next_batch(self._step, count, super()._fetch_one_gen_batch)
+            return prompts.next_batch(self._step, count, fetch)
 
     def _observe(self, tags: dict[str, dict], are_dropped: bool = False) -> list[Group]:
         with self._own_time():
@@ -148,8 +163,8 @@ class ExtTrainer(PPOTrainer):
         return batch
 
     def _get_required_batch_multiple(self, dp_size: int) -> int:
-        self._dp_size = dp_size
-        return super()._get_required_batch_multiple(dp_size)
+        self._dp_size, self._batch_multiple = dp_size, super()._get_required_batch_multiple(dp_size)
+        return self._batch_multiple
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
         return self._pass(super()._compute_old_log_prob, "old_log_probs", batch, metrics)
@@ -186,7 +201,11 @@ class ExtTrainer(PPOTrainer):
 
     def _update_actor(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
         actor = self.config.actor_rollout_ref.actor
-        mini_batches = len(batch) // (actor.ppo_mini_batch_size * self.config.actor_rollout_ref.rollout.n)
+        whole = len(batch)
+        if self._selection.unrolled:  # the optimizer steps as often as if every group had been rolled in full
+            whole = self._selection.batch_rows + self._selection.unrolled
+            whole += -whole % self._batch_multiple
+        mini_batches = whole // (actor.ppo_mini_batch_size * self.config.actor_rollout_ref.rollout.n)
         self._optimizer_steps += mini_batches * actor.ppo_epochs
         if not self.ext.changes_updates:
             self._step.work.trained.update(batch.keys)
@@ -217,4 +236,5 @@ class ExtTrainer(PPOTrainer):
 def _announcement(ext: ExtConfig) -> str:
     replay = f"on, drawing from step {max(ext.replay.warmup_steps + 1, 2)}" if ext.replay.enable else "off"
     prefix, thinning = "on" if ext.prefix.enable else "off", " Groups are thinned." if ext.majority_ratio else ""
-    return f"verl_ext {__version__}: replay is {replay}; prefix sampling is {prefix}.{thinning}"
+    memory = " Prompts without signal rest." if ext.prompts.enable else ""
+    return f"verl_ext {__version__}: replay is {replay}; prefix sampling is {prefix}.{thinning}{memory}"

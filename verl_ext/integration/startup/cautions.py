@@ -7,7 +7,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import ExtConfig
-from verl_ext.integration.startup.preflight import passes_whole_groups
+from verl_ext.integration.settings import is_requested, read_ext
+from verl_ext.integration.startup.preflight import narrow, passes_whole_groups
 
 _ALWAYS_READ = {"enable", "success_key", "success_threshold"}
 
@@ -15,7 +16,11 @@ _ALWAYS_READ = {"enable", "success_key", "success_threshold"}
 def cautions(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
     yield from _idle_keys(ext)
     actor, n = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout.n
-    if ext.majority_ratio is not None and ext.majority_ratio > n - 2:
+    for key, conflict in narrow(config, read_ext(config))[1].items() if is_requested(config) else ():
+        yield f"auto leaves ext.{key} off. {conflict}."
+    if ext.prompts.enable and ext.prompts.pilot >= n:
+        yield f"ext.prompts.pilot={ext.prompts.pilot} does nothing: it is no less than a whole group of {n}."
+    if ext.majority_ratio is not None and "majority_ratio" not in ext.left_to_auto and ext.majority_ratio > n - 2:
         yield f"ext.majority_ratio={ext.majority_ratio:g} does nothing: it keeps every rollout of a group of {n}."
     elif ext.majority_ratio and actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None:
         yield (
@@ -56,10 +61,12 @@ def _idle_keys(ext: ExtConfig) -> Iterator[str]:
             "ext.skip_unused_passes=true does nothing, because every row is trained on. "
             "Set ext.skip_zero_advantage=true or ext.majority_ratio too."
         )
+    if ext.auto.generation_share is not None and not ext.left_to_auto:
+        yield "ext.auto.generation_share does nothing, because no key is left to auto."
     if ext.audit and not (ext.replay.enable or ext.prefix.enable):
         yield "ext.audit=true has no prefixed or replayed row to check, because both methods are off."
     chosen = configure(ext.name if ext.name in CHOICES else "none").model_dump()
-    for section in ("replay", "prefix"):
+    for section in ("replay", "prefix", "prompts"):
         values = getattr(ext, section).model_dump()
         for name in sorted(values.keys() - _ALWAYS_READ) if not values["enable"] else ():
             if values[name] != chosen[section][name]:

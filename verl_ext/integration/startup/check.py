@@ -63,7 +63,7 @@ def examine(config: DictConfig) -> tuple[dict[str, str], list[str]]:
 
 def _examine(config: DictConfig) -> tuple[dict[str, str], list[str]]:
     _require_counts(config)
-    ext = read_ext(config) if is_requested(config) else ExtConfig()
+    ext = preflight.narrow(config, read_ext(config))[0] if is_requested(config) else ExtConfig()
     model, data = read_sizes(config.actor_rollout_ref.model), DataFiles(config, ext.swe)
     findings: list[Finding] = [
         *(_method_refusals(config) if is_requested(config) else ()),

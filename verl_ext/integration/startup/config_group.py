@@ -1,5 +1,6 @@
 """The Hydra group behind ``+ext=``, and the checks that it brings into the launching process."""
 
+import os
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -7,13 +8,26 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from verl_ext.choices import CHOICES, configure
+from verl_ext.config import AUTO
 from verl_ext.errors import ExtError
 from verl_ext.integration.settings import RESOLVER
+from verl_ext.integration.startup.resume import MARKER
+
+
+def default_choice(recipe: str) -> str:
+    """A recipe's choice when none is given. A run's folder is named after it, so one begun as thin_gate stays so."""
+
+    def has_started(choice: str) -> bool:
+        return os.path.exists(os.path.join(os.environ.get("RUNS_DIR", "checkpoints"), f"{recipe}-{choice}", MARKER))
+
+    return "thin_gate" if has_started("thin_gate") and not has_started("auto") else "auto"
 
 
 def store_group() -> None:
+    OmegaConf.register_new_resolver("verl_ext_default_choice", default_choice, replace=True)
     for choice in CHOICES:
-        values = configure(choice).model_dump()
+        ext = configure(choice)
+        values = ext.with_values(dict.fromkeys(ext.left_to_auto, AUTO)).model_dump(warnings=False)
         node = OmegaConf.create(
             {
                 "ext": {**values, "plugin": f"${{{RESOLVER}:}}"},

@@ -5,6 +5,7 @@ import math
 from omegaconf import DictConfig
 
 from verl_ext.config import ExtConfig
+from verl_ext.core.economy.auto import Auto
 from verl_ext.core.prefix.scheduler import jobs_per_step
 from verl_ext.core.rehearsal import rehearse
 from verl_ext.core.update.layout import Grid
@@ -21,6 +22,12 @@ def forecast_step(config: DictConfig, ext: ExtConfig) -> dict[str, str]:
         "Fresh rows": f"{fresh:,} a step ({prompts:,} prompts x {n})",
         "Optimizer steps": f"{mini_batches * actor.ppo_epochs} a step, as in stock verl",
     }
+    if ext.left_to_auto:
+        lines["Auto"] = Auto(ext).explain()
+        ext = Auto(ext).settings()
+    if ext.prompts.enable:
+        pilot = f"; a doubtful one is tried with {ext.prompts.pilot} rollouts" if 0 < ext.prompts.pilot < n else ""
+        lines["Prompt memory"] = f"a prompt without signal sits out up to {ext.prompts.max_rest} epochs{pilot}"
     if ext.majority_ratio:
         lines["Thinning"] = (
             f"a group trains its minority, and up to {ext.majority_ratio:g} times as many of its majority; "

@@ -8,7 +8,8 @@ from importlib.metadata import PackageNotFoundError, entry_points, version
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_ext.config import ExtConfig
+from verl_ext.config import SWITCHES, ExtConfig
+from verl_ext.core.economy.auto import can_choose
 from verl_ext.core.prefix.buckets import active_buckets, classify
 from verl_ext.core.prefix.scheduler import jobs_per_step
 from verl_ext.core.records import Setup
@@ -16,6 +17,8 @@ from verl_ext.core.signal import PassCount
 from verl_ext.core.update.pool import most_rows
 from verl_ext.errors import ExtError
 from verl_ext.integration.settings import read_ext
+from verl_ext.integration.startup.memory_file import read_seed
+from verl_ext.integration.startup.resume import resume_folder
 
 SUPPORTED = {"verl": "0.9.1", "TransferQueue": "0.1.11"}
 RATIO_FREE_LOSSES = ("gpg", "dro")
@@ -40,17 +43,40 @@ def check_installation() -> None:
 
 def check(config: DictConfig) -> ExtConfig:
     """Return the job's ``ext`` settings, or raise one error that lists every conflict."""
-    ext = read_ext(config)
-    problems = list(_general_problems(config, ext))
-    if ext.replay.enable:
-        problems += _replay_problems(config, ext)
-    if ext.prefix.enable:
-        problems += _prefix_problems(config, ext)
-    if ext.skip_unused_passes:
-        problems += _pass_problems(config)
-    if problems:
+    ext, _ = narrow(config, read_ext(config))
+    if problems := list(_problems(config, ext)):
         raise ExtError("\n".join(problems))
+    if ext.prompts.enable and ext.prompts.memory and resume_folder(config) is None:
+        next(read_seed(ext.prompts.memory))
     return ext
+
+
+def narrow(config: DictConfig, ext: ExtConfig) -> tuple[ExtConfig, dict[str, str]]:
+    """Switch off what was left to ``auto`` and conflicts with the job. Also returns each such key's conflict."""
+    narrowed, conflicts = ext.with_values({key: SWITCHES[key][False] for key in ext.left_to_auto}), {}
+    for key in ext.left_to_auto:
+        trial = narrowed.with_values({key: SWITCHES[key][True]})
+        problems = sorted(set(_problems(config, trial)) - set(_problems(config, narrowed)))
+        if not scores_decide(config):
+            problems.append(f"It needs {_scores_alone(config)}.")
+        if problems:
+            conflicts[key] = problems[0].partition(". ")[0].removesuffix(".")
+        elif can_choose(key):
+            narrowed = trial
+    left = tuple(key for key in ext.left_to_auto if key not in conflicts)
+    return narrowed.with_values({"left_to_auto": left}), conflicts
+
+
+def _problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
+    yield from _general_problems(config, ext)
+    if ext.replay.enable:
+        yield from _replay_problems(config, ext)
+    if ext.prefix.enable:
+        yield from _prefix_problems(config, ext)
+    if ext.prompts.enable:
+        yield from _memory_problems(config, ext)
+    if ext.skip_unused_passes:
+        yield from _pass_problems(config)
 
 
 def step_setup(config: DictConfig) -> Setup:
@@ -84,6 +110,7 @@ def _general_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
     for key, is_on, off in (
         ("ext.replay.enable", ext.replay.enable, "false"),
         ("ext.skip_zero_advantage", ext.skip_zero_advantage, "false"),
+        ("ext.prompts.enable", ext.prompts.enable, "false"),
         ("ext.majority_ratio", ext.majority_ratio is not None, "null"),
     ):
         if is_on and config.distillation.enabled:
@@ -103,14 +130,14 @@ def _general_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
             f"{_ACTOR}.megatron.override_transformer_config.calculate_per_token_loss with context parallelism rounds "
             "each micro-batch's token count down, which scales the gradient. Set it to False."
         )
-    if not (ext.replay.enable or ext.prefix.enable):
+    if not (ext.replay.enable or ext.prefix.enable or ext.prompts.enable):
         return
     if config.skip.rollout_tq.enable:
-        yield "skip.rollout_tq.enable=True reuses cached batches, which neither method can follow. Set it to False."
+        yield "skip.rollout_tq.enable=True reuses cached batches, which the plugin can't follow. Set it to False."
     backend = config.transfer_queue.backend.storage_backend
     if backend != "SimpleStorage" and config.trainer.save_freq > 0:
         yield (
-            f"transfer_queue.backend.storage_backend={backend} can't save the pool or the jobs with a checkpoint. "
+            f"transfer_queue.backend.storage_backend={backend} can't checkpoint the pool or waiting prompts. "
             "Use SimpleStorage, or set trainer.save_freq=-1."
         )
 
@@ -118,12 +145,7 @@ def _general_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
 def _pass_problems(config: DictConfig) -> Iterator[str]:
     algorithm = config.algorithm
     if not scores_decide(config):
-        yield (
-            "ext.skip_unused_passes=true needs advantages that come from a group's scores alone, unlike those of "
-            f"algorithm.adv_estimator={algorithm.adv_estimator}, algorithm.use_kl_in_reward="
-            f"{algorithm.use_kl_in_reward} and actor_rollout_ref.rollout.n={config.actor_rollout_ref.rollout.n}. "
-            "Set ext.skip_unused_passes=false."
-        )
+        yield f"ext.skip_unused_passes=true needs {_scores_alone(config)}. Set ext.skip_unused_passes=false."
     if OmegaConf.select(algorithm, "rollout_correction.rollout_is_batch_normalize"):
         yield (
             "algorithm.rollout_correction.rollout_is_batch_normalize=True takes a mean over all rows, but "
@@ -196,13 +218,38 @@ def _prefix_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
             f"{_ACTOR}.loss_agg_mode=seq-mean-token-sum-norm would divide by a width that includes the prefix. "
             f"Set {_ACTOR}.loss_scale_factor, usually to data.max_response_length."
         )
-    manager = rollout.agent.get("agent_loop_manager_class")
-    if manager:
+    if manager := _foreign_manager(config):
+        yield f"{manager}, so it can't be given a prefix. Derive it from AgentLoopManagerTQ, or use +ext=replay."
+
+
+def _memory_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
+    if not scores_decide(config):
+        yield f"ext.prompts.enable=true needs {_scores_alone(config)}. Set ext.prompts.enable=false."
+    if not ext.prompts.pilot:
+        return
+    if manager := _foreign_manager(config):
+        yield f"{manager}, so it can't run a pilot. Derive it from AgentLoopManagerTQ, or set ext.prompts.pilot=0."
+    if config.reward.reward_model.enable and not config.reward.reward_model.enable_resource_pool:
+        yield (
+            f"ext.prompts.pilot={ext.prompts.pilot} needs scores during generation, but a reward model that shares the "
+            "trainer's GPUs gives them after it. Set ext.prompts.pilot=0."
+        )
+
+
+def _foreign_manager(config: DictConfig) -> str | None:
+    if manager := config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class"):
         from verl.trainer.ppo.v1 import AgentLoopManagerTQ
         from verl.utils.import_utils import load_class_from_fqn
 
         if not issubclass(load_class_from_fqn(manager), AgentLoopManagerTQ):
-            yield (
-                f"actor_rollout_ref.rollout.agent.agent_loop_manager_class={manager} does not run verl's agent loops, "
-                "so it can't be given a prefix. Derive it from AgentLoopManagerTQ, or use +ext=replay."
-            )
+            return f"actor_rollout_ref.rollout.agent.agent_loop_manager_class={manager} does not run verl's agent loops"
+    return None
+
+
+def _scores_alone(config: DictConfig) -> str:
+    algorithm = config.algorithm
+    return (
+        f"advantages that come from a group's scores alone, unlike those of algorithm.adv_estimator="
+        f"{algorithm.adv_estimator}, algorithm.use_kl_in_reward={algorithm.use_kl_in_reward} and "
+        f"actor_rollout_ref.rollout.n={config.actor_rollout_ref.rollout.n}"
+    )

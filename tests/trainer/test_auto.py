@@ -1,0 +1,103 @@
+"""``+ext=auto``, prompt memory and pilots through the real trainer. ``test_gradients.py`` checks their gradients."""
+
+import json
+from collections import Counter
+
+import pytest
+from harness.records import episodes_by_prompt, has_advantage, identity, passed, question
+from harness.scenarios import AUTO_RUNS
+
+PILOT, GROUP = 2, 8
+
+
+def is_thinned(run, step):
+    trained = set(map(identity, run.trained(step)))
+    return any(has_advantage(row) and identity(row) not in trained for row in run.rows("fresh", step))
+
+
+def sent(run, step):
+    return [(question(row), row.get("verl_ext_pilot", 0)) for row in run.rows("dispatch", step)]
+
+
+def test_with_slow_generation_it_settles_and_does_not_thin(runs):
+    run = runs.auto_killed
+    assert [run.metrics[step]["ext/auto/settled"] for step in run.steps] == [0, 0, 0, 0, 1, 1]
+    assert run.metrics[5]["ext/auto/generation_share"] > 0.5
+    assert not any(is_thinned(run, step) or run.metrics[step]["ext/auto/thinning"] for step in run.steps)
+    assert run.log.count("auto measured that generation takes") == 1 and "thinning: off" in run.log
+
+
+def test_with_slow_training_it_settles_and_thins(runs):
+    run = runs.auto_async
+    assert run.metrics[5]["ext/auto/generation_share"] < 0.5
+    assert [run.metrics[step]["ext/auto/thinning"] for step in run.steps] == [0, 0, 0, 0, 1, 1]
+    assert [is_thinned(run, step) for step in run.steps] == [False] * 4 + [True] * 2
+
+
+def test_keys_that_the_user_sets_win(runs):
+    run = runs.auto_async
+    assert run.prefixes and any(run.replayed(step) for step in run.steps)
+    assert all(values["ext/auto/replay"] == values["ext/auto/prefixes"] == 1 for values in run.metrics.values())
+
+
+def test_a_pinned_share_decides_from_the_first_step(runs):
+    run = runs.auto_separate
+    assert all(values["ext/auto/thinning"] == values["ext/auto/settled"] == 1 for values in run.metrics.values())
+    assert any(is_thinned(run, step) for step in run.steps)
+
+
+@pytest.mark.parametrize("run", AUTO_RUNS, indirect=True)
+def test_a_group_ends_with_its_pilot_exactly_if_that_agrees(run):
+    pilots = {row["uid"]: row.get("verl_ext_pilot", 0) for row in run.rows("dispatch")}
+    seen = Counter()
+    for uid, rows in episodes_by_prompt(run.rows("fresh") + run.rows("dropped")).items():
+        agrees = len({passed(row) for row in rows if row["session_id"] < PILOT}) == 1
+        assert [row["session_id"] for row in rows] == list(range(PILOT if pilots[uid] and agrees else GROUP))
+        assert not (pilots[uid] and uid in run.prefixes) and "verl_ext_pilot" not in rows[0]
+        seen[pilots[uid], len(rows)] += 1
+    assert seen.keys() == {(PILOT, PILOT), (PILOT, GROUP), (0, GROUP)}
+
+
+def test_the_rest_of_such_a_group_is_never_generated(runs):
+    run = runs.auto_killed
+    for step in run.steps:
+        rows = run.rows("fresh", step)
+        assert len(run.events("route", step)) == len(rows)
+        assert run.metrics[step]["ext/tokens/generated"] == sum(len(row["responses"]) for row in rows)
+        assert run.metrics[step]["ext/prompts/cut_short"] * (GROUP - PILOT) == 8 * GROUP - len(rows)
+
+
+@pytest.mark.parametrize("run", AUTO_RUNS, indirect=True)
+def test_a_step_has_stock_verls_groups_and_optimizer_steps(run):
+    for step in run.steps:
+        assert len(episodes_by_prompt(run.rows("fresh", step))) == 8
+        assert len(run.mini_batches(step)) == run.metrics[step]["ext/optimizer_steps"] == 2
+        assert run.metrics[step]["ext/groups/ignored"] == 0
+
+
+def test_prompts_without_signal_rest_and_come_back(runs):
+    run = runs.auto_killed
+    turns = Counter(text for step in run.steps for text, _ in sent(run, step))
+    first = episodes_by_prompt(run.rows("fresh", 1) + run.rows("fresh", 2)).values()
+    flat, mixed = ([turns[question(rows[0])] for rows in first if len(rows) == size] for size in (PILOT, GROUP))
+    assert sum(values["ext/prompts/rested"] for values in run.metrics.values()) > 0
+    assert sum(flat) / len(flat) < sum(mixed) / len(mixed) and min(flat) >= 2
+
+
+def test_after_a_kill_it_resumes_with_its_memory_and_its_choices(runs):
+    before, after = runs.auto_killed, runs.auto_resumed
+    assert after.steps == [6, 7] and "the checkpoint remembers 16 prompts" in after.log
+    assert [sent(after, step) for step in (6, 7)] == [sent(before, step) for step in (6, 7)]
+    names = [name for name in before.metrics[6] if name.startswith(("ext/auto/", "ext/prompts/"))]
+    names.remove("ext/auto/generation_share")
+    assert {name: after.metrics[6][name] for name in names} == {name: before.metrics[6][name] for name in names}
+
+
+def test_another_runs_memory_serves_a_dataset_that_has_grown(runs):
+    run = runs.auto_async
+    assert "has results for 16 prompts" in run.log
+    lines = (runs.auto_killed.checkpoints / "global_step_5/verl_ext/prompts.jsonl").read_text().splitlines()
+    assert len({json.loads(line)["key"] for line in lines}) == 16
+    first_epoch = [row for row in run.rows("dispatch")[:16] if row["index"] < 16]
+    assert len(first_epoch) < 16 and any(not row.get("verl_ext_pilot") for row in first_epoch)
+    assert run.metrics[run.steps[-1]]["ext/prompts/known"] > 16
