@@ -3,7 +3,7 @@
 python benchmarks/bench_learning.py tune chains       # each arm's learning rate and mini-batches, on the tuning seeds
 python benchmarks/bench_learning.py report chains     # that, and then every arm on other seeds
 python benchmarks/bench_learning.py report words --data FOLDER     # with the output of examples/word_problems.py
-python benchmarks/bench_learning.py tables            # prints the tables, and draws benchmarks.png
+python benchmarks/bench_learning.py tables            # prints the tables, and draws docs/benchmarks.png
 
 Finished runs are kept in --out and not repeated, so name an empty folder after changing the code.
 """
@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("stage", choices=["tune", "report", "tables"])
     parser.add_argument("task", nargs="?", choices=RULES)
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=MAIN_ARMS)
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(MAIN_ARMS))
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument("--models", type=Path, default=Path("build/learning"), help="where warm starts are kept")
     parser.add_argument("--data", type=Path, help="the problems of `words`")
@@ -48,7 +48,7 @@ def main() -> None:
     if options.stage == "tables":
         from learning.tables import show
 
-        show(options.out)
+        show(options.out, Path(__file__).parents[1] / "docs" / "benchmarks.png")
         return
     if options.task is None or (options.task == "words" and options.data is None):
         parser.error("Name a task, and give `words` its --data.")

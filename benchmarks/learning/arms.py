@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from learning.protocol import GROUP, PROMPTS
+from learning.protocol import GROUP, PROMPTS, SHARES
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import ExtConfig
 
@@ -29,31 +29,35 @@ class Arm:
 _SKIP = {"skip_zero_advantage": True, "skip_unused_passes": True}
 _REPLAY = {**_SKIP, "replay.enable": True, "replay.warmup_steps": 0}
 _PREFIX = {**_SKIP, "prefix.enable": True}
+_WHOLE = {"keep_denominator": True}
+
+
+def auto_at(share: float) -> str:
+    """The name of the arm that is ``+ext=auto`` where generation has that share."""
+    return f"auto_{100 * share:.0f}"
+
 
 STOCK = "grpo"
-ARMS = {
+_AUTO = {share: CHOICES["auto"] | {"auto.generation_share": share} for share in SHARES}
+MAIN_ARMS = {
     STOCK: Arm(),
+    **{auto_at(share): Arm(keys) for share, keys in _AUTO.items()},
     "filter": Arm(filter_groups=True),
     "skip": Arm(_SKIP),
     "thin": Arm(CHOICES["thin"]),
-    "thin_gate": Arm(CHOICES["thin_gate"]),
     "both": Arm(_REPLAY | _PREFIX),
+}
+"""These run on every task, and the others on ``chains``."""
+ARMS = MAIN_ARMS | {
+    "whole": Arm(_SKIP | _WHOLE),
     "replay": Arm(_REPLAY),
     "naive_replay": Arm(_REPLAY | CHOICES["naive_replay"]),
     "prefix": Arm(_PREFIX),
     "fixed_ratio": Arm(_PREFIX | CHOICES["fixed_ratio"]),
     "hard_only": Arm(_PREFIX | CHOICES["hard_only"]),
+    "hard_whole": Arm(_PREFIX | CHOICES["hard_only"] | _WHOLE),
+    "long_rests": Arm(_SKIP | _WHOLE | {"prompts.enable": True}),
+    "pilots": Arm(_AUTO[0.5] | {"prompts.pilot": 4}),
+    "grpo_fours": Arm(prompts=2 * PROMPTS, group=GROUP // 2),
+    "auto_fours": Arm(_AUTO[0.5], prompts=2 * PROMPTS, group=GROUP // 2),
 }
-_WHOLE = {**_SKIP, "keep_denominator": True}
-_MILD = {**_WHOLE, "prompts.enable": True, "prompts.rest_below": 0.02, "prompts.max_rest": 2}
-ARMS |= {
-    "whole": Arm(_WHOLE),
-    "mild": Arm(_MILD),
-    "mild_thin": Arm(_MILD | {"majority_ratio": 1.0}),
-    "mild_replay": Arm(_MILD | _REPLAY | {"replay.ratio": 0.5, "replay.decay": 0.5}),
-    "memory": Arm(_WHOLE | {"prompts.enable": True}),
-    "pilots": Arm(_MILD | {"prompts.pilot": 4}),
-    "mild_fours": Arm(_MILD, prompts=32, group=4),
-}
-MAIN_ARMS = [STOCK, "filter", "skip", "thin", "both"]
-"""Those that run on every task. The others run on ``chains``."""

@@ -3,12 +3,13 @@
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from learning import results
-from learning.arms import ARMS, STOCK
+from learning.arms import ARMS, MAIN_ARMS, STOCK
 from learning.loop import Loop
 from learning.protocol import MINI_BATCHES, RULES, SHARES, Setting
 from learning.results import Outcome, Point, Run
@@ -67,31 +68,29 @@ class Sweep:
         outcomes = [self.outcomes[run] for run in self._runs(arm, setting, seeds)]
         return Tokens(*np.mean([np.multiply(each.arrival.tokens, 2 - each.has_arrived) for each in outcomes], axis=0))
 
-    def _descend(self, arms: Sequence[str], start: Setting, stock: Tokens | None) -> dict[str, Setting]:
-        """For each arm, the nearest setting that none of its neighbours beats, in priced time on the tuning seeds."""
-        best, seeds = dict.fromkeys(arms, start), self.rules.tuning_seeds
+    def _best_near(self, centre: Setting, arms: Sequence[str], stock: Tokens | None) -> dict[str, Setting]:
+        """For each arm, the best of ``centre`` and its neighbours, in priced time on the tuning seeds."""
+        near, seeds = neighbours(centre, self.rules.rates), self.rules.tuning_seeds
+        only_rates = [each for each in near if each.mini_batches == centre.mini_batches]
+        tried = {arm: near if arm in MAIN_ARMS else only_rates for arm in arms}
 
         def cost(arm: str, setting: Setting) -> float:
             tokens = self.needed(arm, setting, seeds)
             return price(tokens, stock, ARMS[arm].share) if stock else tokens.generated
 
-        while True:
-            tried = {arm: neighbours(setting, self.rules.rates) for arm, setting in best.items()}
-            self._make((run for arm in arms for each in tried[arm] for run in self._runs(arm, each, seeds)), stock)
-            before, best = best, {arm: min(tried[arm], key=lambda each, arm=arm: cost(arm, each)) for arm in arms}
-            if best == before:
-                for arm in arms:
-                    print(
-                        f"{self.task} {arm}: {best[arm]} costs {cost(arm, best[arm]):.3f} on the tuning seeds",
-                        flush=True,
-                    )
-                return best
+        self._make((run for arm in arms for each in tried[arm] for run in self._runs(arm, each, seeds)), stock)
+        best = {arm: min(tried[arm], key=partial(cost, arm)) for arm in arms}
+        for arm, setting in best.items():
+            print(f"{self.task} {arm}: {setting} costs {cost(arm, setting):.3f} on the tuning seeds", flush=True)
+        return best
 
     def tune(self, arms: Sequence[str]) -> dict[str, Setting]:
-        """The other arms start from stock GRPO's best setting."""
-        best = self._descend([STOCK], Setting(self.rules.rates[len(self.rules.rates) // 2], 2), None)
-        stock = self.needed(STOCK, best[STOCK], self.rules.tuning_seeds)
-        return best | self._descend([arm for arm in arms if arm != STOCK], best[STOCK], stock)
+        """Stock GRPO's setting moves until no neighbour beats it. Each other arm gets one move from there."""
+        centre = Setting(self.rules.rates[len(self.rules.rates) // 2], 2)
+        while (better := self._best_near(centre, [STOCK], None)[STOCK]) != centre:
+            centre = better
+        stock = self.needed(STOCK, centre, self.rules.tuning_seeds)
+        return {STOCK: centre} | self._best_near(centre, [arm for arm in arms if arm != STOCK], stock)
 
     def report(self, arms: Sequence[str]) -> None:
         best, seeds = self.tune(arms), self.rules.report_seeds

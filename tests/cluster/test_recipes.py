@@ -9,6 +9,7 @@ from harness.checking import check as check_arguments  # noqa: F401
 from learning.arms import ARMS
 
 from verl_ext.config import parse_config
+from verl_ext.core.economy.auto import Auto
 from verl_ext.errors import ExtError
 from verl_ext.integration.startup.nodes import compare_versions
 
@@ -31,8 +32,7 @@ def test_a_recipe_passes_the_check_with_its_engine_and_reward(check, recipe):
     assert f"Engine: megatron on {8 * int(nodes)} GPUs, {ranks} data-parallel ranks; vllm" in output
     function = "pkg://verl_ext.tasks.math_reward" if recipe.endswith("math") else "default function"
     assert f"Reward: naive manager, {function}" in output
-    assert "Methods: prefix sampling\n" in output
-    assert "Thinning: a group trains its minority, and up to 1 times" in output
+    assert "Auto: auto has not yet measured" in output and "Prompt memory: " in output
     assert "NOT CHECKED" not in output
     assert f"Length: up to {400 if recipe.endswith('math') else 410} steps" in output
     assert all("parquet (data." in line for line in output.splitlines() if line.startswith("Warning"))
@@ -71,11 +71,26 @@ def test_the_baselines_and_ablations_set_their_keys(check):
     assert "skip_zero_advantage: true" in printed("grpo")
 
 
-@pytest.mark.parametrize("choice", ["thin", "thin_gate", "thin_gate_decay"])
-def test_a_tuned_choice_is_the_benchmarks_arm_of_that_name(check, choice):
-    printed = yaml.safe_load(check("qwen3_4b_math", f"ext={choice}", "--cfg=job", "--package=ext")[1])
+@pytest.mark.parametrize(("arm", "overrides"), [("thin", "ext=thin"), ("auto_70", "ext.auto.generation_share=0.7")])
+def test_a_tuned_choice_is_the_benchmarks_arm_of_that_name(check, arm, overrides):
+    printed = yaml.safe_load(check("qwen3_4b_math", overrides, "--cfg=job", "--package=ext")[1])
     del printed["plugin"], printed["name"]
-    assert parse_config(printed) == ARMS[choice].config(seed=0)
+    assert Auto(parse_config(printed)).settings().model_dump() == Auto(ARMS[arm].config(0)).settings().model_dump()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_run_begun_under_the_earlier_default_resumes_in_its_own_folder(check, recipe, tmp_path, monkeypatch):
+    def save(choice):
+        (checkpoint := tmp_path / "runs" / f"{recipe}-{choice}" / "global_step_10").mkdir(parents=True)
+        checkpoint.with_name("latest_checkpointed_iteration.txt").write_text("10")
+        return f"resumes from {checkpoint}"
+
+    monkeypatch.setenv("RUNS_DIR", str(tmp_path / "runs"))
+    earlier, output = save("thin_gate"), check(recipe)[1]
+    assert earlier in output and "Methods: prefix sampling\n" in output
+    if recipe == RECIPES[0]:
+        assert f"starts in {tmp_path}/runs/{recipe}-auto" in check(recipe, "ext=auto")[1]
+        assert save("auto") in check(recipe)[1]
 
 
 def test_a_hand_worked_step(check):

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 import transfer_queue as tq
-from tensordict import TensorDict
+from tensordict import NonTensorData, TensorDict
 from verl.trainer.ppo.padding_utils import construct_minimal_padding_template
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
+from verl_ext.integration.driver.patching import wrapping
 from verl_ext.integration.rows import to_rows
 
 PARTITION = "train"
@@ -45,9 +46,22 @@ def read(keys: Sequence[str], fields: list[str]) -> Iterator[dict[str, Any]]:
     ends = itertools.accumulate(size + unseen for size in _row_bytes(stored))
     for _, members in itertools.groupby(enumerate(ends), key=lambda pair: pair[1] // _READ_BYTES):
         rows = [row for row, _ in members]
-        empty = TensorDict(batch_size=len(rows))
         part = stored if len(rows) == len(keys) else stored.select_samples(rows)
-        yield from to_rows(tq.get_client().get_data(part) if stored.field_names else empty)
+        yield from _fetch(part) if stored.field_names else [{} for _ in rows]
+
+
+def _fetch(stored: Any) -> list[dict[str, Any]]:
+    """SimpleStorage would wrap every value for a TensorDict, which takes longer than fetching it."""
+    client = tq.get_client()
+    if not hasattr(client.storage_manager, "_pack_field_values"):
+        return to_rows(client.get_data(stored))
+
+    def as_they_are(values: list) -> NonTensorData:
+        return NonTensorData(tuple(values), batch_size=[len(values)])
+
+    with wrapping(client.storage_manager, "_pack_field_values", lambda _: as_they_are):
+        columns = {name: column.data for name, column in client.get_data(stored).items()}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def describe(keys: Sequence[str]) -> Any:

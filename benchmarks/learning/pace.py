@@ -1,0 +1,23 @@
+"""Loaded by verl in each process of bench_clock.py's runs. Makes the CPU server as slow as a file says."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Any
+
+from wrapt import patch_function_wrapper, when_imported
+
+SLOTS = 64
+"""Rollouts that decode at once. A token takes as long however few there are, so a step waits for the longest."""
+
+
+@when_imported("verl_ext.cpu.server")
+def _pace(module: Any) -> None:
+    slots = asyncio.Semaphore(SLOTS)
+
+    @patch_function_wrapper(module, "CpuServer.generate")
+    async def generate(original: Any, server: Any, args: Any, kwargs: Any) -> Any:
+        output = await original(*args, **kwargs)
+        async with slots:
+            await asyncio.sleep(len(output.token_ids) * float(Path(os.environ["PACE_FILE"]).read_text()))
+        return output

@@ -1,0 +1,183 @@
+"""Prompt memory and pilots, in the core."""
+
+import asyncio
+import itertools
+import math
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from bench_pass_counts import play, read_counts
+
+from verl_ext.choices import configure
+from verl_ext.config import PromptsConfig
+from verl_ext.core.prefix.buckets import Bucket
+from verl_ext.core.prompts.keys import prompt_key
+from verl_ext.core.prompts.memory import PromptMemory
+from verl_ext.core.prompts.pilots import ends_group
+from verl_ext.core.prompts.queue import PromptQueue
+from verl_ext.core.prompts.results import Result, Results
+from verl_ext.core.records import Episode, Group, Prompt, Request, Row
+from verl_ext.errors import ExtError
+from verl_ext.integration.startup.memory_file import read_results, read_seed, write_results
+from verl_ext.integration.workers.grades import latest_score
+from verl_ext.integration.workers.pilots import PILOT, piloting
+
+PASS_COUNTS = Path(__file__).parents[3] / "shared" / "data" / "pass-counts" / "passes.jsonl"
+KEY, OTHER = (prompt_key({"raw_prompt": text}) for text in "ab")
+LINE = f'{{"key": "{KEY}", "passes": 0, "failures": 8}}'
+
+
+def group(scores, key=KEY, tokens=10, **request):
+    episodes = [Episode("u", [Row("r", tokens, tokens)], 0, each, each >= 0.5) for each in scores]
+    return Group(Request("u", 0, 8, key=key, **request), episodes)
+
+
+def rest_after(*groups, **settings):
+    memory = PromptMemory(PromptsConfig(**settings))
+    memory.observe(groups)
+    return next(turns for turns in itertools.count() if memory.admit(KEY, 8) is not None)
+
+
+@pytest.mark.parametrize(("passes", "rest"), [(0, 15), (1, 0), (4, 0), (7, 0), (8, 15)])
+def test_only_a_prompt_without_signal_rests(passes, rest):
+    assert rest_after(group([1] * passes + [0] * (8 - passes))) == rest
+
+
+@pytest.mark.parametrize("most", [0, 1, 16])
+def test_no_prompt_is_shut_out_for_good(most):
+    assert rest_after(*[group([0] * 8)] * 50, max_rest=most) == most
+
+
+def test_of_two_prompts_with_equal_results_the_longer_rests_longer():
+    def rest(own, other):
+        return rest_after(group([0] * 8, tokens=own), group([0] * 8, OTHER, other), rest_below=0.04)
+
+    assert rest(10, 30) < rest(20, 20) < rest(30, 10)
+
+
+def test_a_prompt_that_passes_half_the_time_never_rests_however_long_it_is():
+    assert rest_after(group([0, 1] * 4, tokens=16_000), *[group([0] * 8, OTHER)] * 99) == 0
+
+
+def test_scores_that_differ_are_signal_even_if_every_rollout_passes():
+    assert rest_after(group([1, 0.9] * 4)) == 0
+
+
+def test_a_group_with_a_crash_is_not_remembered():
+    assert rest_after(group([0] * 7)) == rest_after(group([0] * 3, pilot=4)) == 0 < rest_after(group([0] * 4, pilot=4))
+
+
+def test_new_and_doubtful_prompts_get_a_pilot_and_others_do_not():
+    memory = PromptMemory(PromptsConfig(pilot=4, max_rest=0))
+    assert (memory.admit(KEY, 8), memory.admit(KEY, 4)) == (4, 0)
+    memory.observe([group([0] * 8), group([0, 1] * 4, OTHER)])
+    assert (memory.admit(KEY, 8), memory.admit(OTHER, 8)) == (4, 0)
+
+
+def test_a_batch_is_filled_even_if_every_prompt_rests_and_a_prefix_job_is_left_alone():
+    memory = PromptMemory(PromptsConfig(pilot=4))
+    memory.observe([group([0] * 8)])
+    uids, queue = map(str, itertools.count()), PromptQueue(8, True, memory)
+    job = (Prompt("job", {"raw_prompt": "a"}, 8), Bucket.HARD, None)
+    requests = queue.send([job], 3, lambda: [Prompt(next(uids), {"raw_prompt": "a"}, 8)])
+    assert [(each.key, each.pilot) for each in requests] == [(None, 0), (KEY, 4), (KEY, 4)]
+    assert memory.metrics()["rested"] == 30
+
+
+def test_another_runs_results_count_as_one_group():
+    memory = PromptMemory(PromptsConfig())
+    memory.seed([(KEY, Result(6, 18, 100, rested=3)), (OTHER, Result(0, 0, 0))], 8)
+    assert list(memory.results.items()) == [(KEY, Result(2, 6, 100, 0))]
+
+
+def gradient_factor(rate, pilot, size=8):
+    """A group's expected GRPO gradient is this times that of log(p / (1 - p)), summed over every outcome."""
+    total = 0.0
+    for scores in itertools.product((0, 1), repeat=size):
+        passes = sum(scores)
+        if 0 < passes < size and not (pilot and ends_group(scores[:pilot])):
+            deviation = math.sqrt(passes * (size - passes) / (size * (size - 1)))
+            total += rate**passes * (1 - rate) ** (size - passes) * passes * (1 - passes / size) / deviation
+    return total
+
+
+@pytest.mark.parametrize(
+    ("pilot", "factors"), [(2, [0.28, 0.35, 0.43, 0.51]), (4, [0.54, 0.66, 0.78, 0.89]), (6, [0.78, 0.86, 0.93, 0.98])]
+)
+def test_a_pilot_shortens_the_gradient_by_the_factors_in_the_docs(pilot, factors):
+    found = [gradient_factor(rate, pilot) / gradient_factor(rate, 0) for rate in (1 / 32, 1 / 8, 1 / 4, 1 / 2)]
+    assert found == pytest.approx(factors, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("pilot", "rolled"),
+    [([0, 0], 2), ([1, 1], 2), ([0, 1], 4), ([1, 0.9], 4), ([None, None], 4), ([math.nan] * 2, 4), (["crash", 0], 4)],
+)
+def test_a_worker_rolls_the_rest_unless_the_pilot_agrees(pilot, rolled):
+    started = []
+
+    @piloting
+    async def episode(worker, sampling_params, trajectory, session_id):
+        started.append(session_id)
+        if (score := [*pilot, 0, 0][session_id]) == "crash":
+            raise RuntimeError
+        await asyncio.sleep(0)
+        latest_score.set(score)
+
+    async def prompt(trajectory):
+        episodes = [episode(None, {}, trajectory, session_id=each, **{PILOT: 2}) for each in range(4)]
+        return await asyncio.wait_for(asyncio.gather(*episodes, return_exceptions=True), 60)
+
+    outcomes = asyncio.run(prompt({}))
+    assert started == list(range(rolled))
+    assert Counter(map(type, filter(None, outcomes))) == Counter([RuntimeError] * pilot.count("crash"))
+
+
+@pytest.mark.skipif(not PASS_COUNTS.exists(), reason="needs the pass counts of One-Shot-RLVR's run")
+@pytest.mark.parametrize(("epochs", "gain"), [(4, 1.35), (43, 1.6)])
+def test_on_a_real_runs_pass_counts_each_rollout_gives_more_signal(epochs, gain):
+    config = configure("none", {"prompts.enable": True}).prompts
+    played = play(read_counts(PASS_COUNTS)[:, :epochs], config)
+    assert played.gain >= gain and played.kept >= 0.75 and played.longest_rest <= config.max_rest
+
+
+def test_a_million_prompts_take_under_200_mb():
+    results = Results((f"{number << 100 | number:032x}", Result(1, 7, 9000)) for number in range(10**6))
+    (table,) = vars(results).values()
+    assert len(results) == 10**6
+    assert sys.getsizeof(table) + sum(map(sys.getsizeof, itertools.chain(*table.items()))) < 200e6
+
+
+def test_results_come_back_from_their_file_exactly(tmp_path):
+    results = Results([(KEY, Result(1 / 3, 5.6, 12345.678, 9)), ("0" * 32, Result(0, 8, 0))])
+    write_results(tmp_path / "memory", results)
+    assert list(Results(read_results(tmp_path / "memory")).items()) == list(results.items())
+
+
+@pytest.mark.parametrize("text", [LINE, f"\ufeff{LINE}\r\n\r\n", f' {LINE[:-1]}, "note": "é"}}\n'])
+def test_a_file_is_read_however_an_editor_saved_it(tmp_path, text):
+    (tmp_path / "memory").write_bytes(text.encode())
+    assert list(read_seed(str(tmp_path / "memory"))) == [(KEY, Result(0, 8, 0))]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"", "it is empty"),
+        (LINE.encode("utf-16"), "not UTF-8"),
+        (f"{LINE}\n{LINE[:20]}".encode(), "line 2: it is not one JSON object"),
+        (b'{"input": "a", "score": 1}', "needs the fields key, passes and failures"),
+        (LINE.replace(KEY, "7").encode(), "32 hexadecimal digits"),
+        *((LINE.replace(": 8", f": {bad}").encode(), "failures is") for bad in ("-1", "NaN", '"8"', "1e99", "true")),
+        (b"[" * 10**5, "line 1"),
+    ],
+    ids=range(12),
+)
+def test_a_bad_file_is_refused_by_its_cause(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "memory").write_bytes(content)
+    with pytest.raises(ExtError, match=cause):
+        list(read_seed(str(tmp_path / "memory")))
