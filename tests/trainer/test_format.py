@@ -1,4 +1,4 @@
-"""A checkpoint of format 1, written by the real trainer, stays readable. Never regenerate the fixture."""
+"""Checkpoints of each format, written by the real trainer, stay readable. Never regenerate the fixtures."""
 
 import json
 import pickle
@@ -8,11 +8,17 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from harness.settings import ROLLOUT, compose_config
 
+from verl_ext.core.step import TrainingStep
+from verl_ext.core.store import MemoryStore
 from verl_ext.cpu.launch import cpu_environment
+from verl_ext.demo.model import byte_tokenizer
 from verl_ext.errors import ExtError
+from verl_ext.integration.driver.checkpoint import Checkpointer
 from verl_ext.integration.driver.formats import upgrade
 from verl_ext.integration.driver.state_files import read_state, writing_state
+from verl_ext.integration.startup import preflight
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format_1.tar.xz"
 
@@ -49,6 +55,43 @@ def test_format_1_restores_its_rows_jobs_and_controllers(checkpoint):
     assert len(found["prefixes"]) == 8 and any(found["prefixes"]) and not all(found["prefixes"])
     # The fixture's run had no KL loss. With one, its rows would strip the reference log-probs from the whole batch.
     assert found["can_train"] == [True, False]
+
+
+@pytest.fixture
+def format_2(tmp_path):
+    """The folder, and a function that reads it as a resuming job does before it loads a model."""
+    with tarfile.open(FIXTURE.with_name("format_2.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    resume = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={tmp_path / 'global_step_5'}"]
+    keys = ["+ext=auto", "ext.prompts.memory=rotated-away.jsonl", "algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=8"]
+    config = compose_config(*keys, *resume, "transfer_queue.backend.SimpleStorage.num_data_storage_units=1")
+
+    def open_it():
+        step = TrainingStep(preflight.check(config), preflight.step_setup(config), MemoryStore())
+        return step, Checkpointer(config, byte_tokenizer(), step)._saved.state["parts"]
+
+    return tmp_path / "global_step_5", open_it
+
+
+def test_format_2_restores_its_memory_its_choices_and_its_pool(format_2):
+    step, parts = format_2[1]()
+    for name in ("auto", "replay"):
+        step.parts[name].load_state_dict(parts[name])
+    step.begin(6)
+    assert len(step.memory.results) == 16
+    assert step.memory.results.get("384c646cade445cf9cf1293a03641680") == pytest.approx((6, 3.4, 9, 0))
+    assert step.ext.replay.enable and step.ext.majority_ratio is None and len(step.pool.keys()) == 48
+
+
+@pytest.mark.parametrize("lines", [None, 0, 15, 7.5])
+def test_a_memory_that_is_missing_or_cut_short_is_refused(format_2, lines):
+    path = format_2[0] / "verl_ext" / "prompts.jsonl"
+    whole = path.read_text().splitlines(keepends=True)
+    path.unlink()
+    if lines is not None:
+        path.write_text("".join(whole[: int(lines)]) + whole[-1][: int(40 * (lines % 1))])
+    with pytest.raises(ExtError, match=r"can't be restored.*(prompts\.jsonl|line 8).*Nothing was deleted"):
+        format_2[1]()
 
 
 def cut_short(path):

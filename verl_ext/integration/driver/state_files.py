@@ -35,7 +35,9 @@ class SavedState:
         try:
             yield
         except (KeyError, TypeError, ValueError, RuntimeError, OSError) as error:
-            raise _refusal(self.path, f"can't be restored ({error!r})", self.path.parent) from error
+            raise _refusal(
+                self.path, f"can't be restored ({type(error).__name__}: {error})", self.path.parent
+            ) from error
 
 
 @contextmanager
