@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from verl_ext.analysis.logs import read_metrics
-from verl_ext.analysis.scan import read_and_forecast
+from verl_ext.analysis.scan import scan
 from verl_ext.config import PrefixConfig
 from verl_ext.core.economy.price import Tokens
 from verl_ext.launcher import start
@@ -58,7 +58,7 @@ def main(root: Path, options: list[str]) -> None:
         warm_start(root / "model")
     running_sums.write_parquet(root / "train.parquet", running_sums.problems(PROMPTS, seed=1))
     stock = train(root, "")
-    forecast = read_and_forecast(stock / "dumps", PrefixConfig(), None, stock / "metrics.jsonl").forecast
+    forecast = scan(stock / "dumps", PrefixConfig(), None, stock / "metrics.jsonl").forecast
     print(f"| Forecast / real | {' | '.join(Tokens._fields)} |\n|---|---|---|---|")
     for option in options:
         steps = [values for step, values in read_metrics(train(root, option) / "metrics.jsonl").items()]

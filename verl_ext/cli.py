@@ -94,11 +94,14 @@ def _inspect(options: argparse.Namespace) -> None:
 
 
 def _scan(options: argparse.Namespace) -> None:
-    from verl_ext.analysis.scan import scan
+    from verl_ext.analysis.scan import MemoryFile, scan
     from verl_ext.config import PrefixConfig
 
     grading = PrefixConfig(success_threshold=options.success_threshold)
-    print(scan(options.folder, grading, options.tokenizer, options.log))
+    if options.train_files and not options.memory:
+        raise ExtError("--train-files is only for --memory. Name the file to write with that.")
+    memory = options.memory and MemoryFile(options.memory, options.train_files, options.prompt_column)
+    print(scan(options.folder, grading, options.tokenizer, options.log, memory))
 
 
 def _swe(options: argparse.Namespace) -> None:
@@ -198,6 +201,9 @@ def _parser() -> argparse.ArgumentParser:
     add("folder", metavar="DIR", type=Path, help="the run's trainer.rollout_data_dir")
     add("--log", type=Path, help="the run's log, of any kind that report reads, for its timings and token counts")
     add("--success-threshold", type=number, default=0.5, help="the score that counts as a pass (%(default)s)")
+    add("--memory", type=Path, metavar="FILE", help="write each prompt's results there, for ext.prompts.memory")
+    add("--train-files", type=Path, nargs="+", default=[], metavar="FILE", help="for --memory: data.train_files")
+    add("--prompt-column", default="prompt", metavar="NAME", help="for --memory: data.prompt_key (%(default)s)")
     add("--tokenizer", help="count tokens with this model's tokenizer, which is slower")
 
     _add_swe(commands)

@@ -3,15 +3,21 @@ import itertools
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
+import unicodedata
 from collections import Counter
 
+import pyarrow.parquet
 import pytest
+from verl_ext.core.prompts.results import from_lines
 
 from verl_ext.analysis.forecast.groups import DumpedGroup, Outcome
 from verl_ext.analysis.forecast.play import MOST_ROLLOUTS, PromptSample
 from verl_ext.cli import main
+from verl_ext.core.prompts.keys import prompt_key
+from verl_ext.overrides import quote
 
 
 def dump(step, passes, with_uid=True):
@@ -72,11 +78,60 @@ def test_the_log_gives_seconds_and_tokens_and_the_advice_follows_the_cost(scan, 
     _, output = scan(*files, options=["--log", write_log(tmp_path / "log.jsonl", 30)])
     assert cells(output, "+ext=none") == [128 * 30, 128 * 34, 128 * 34, 110, 1, 1]
     assert cells(output, "+ext=thin")[3] == pytest.approx(30 + 70 * 20 / 32 + 10, abs=0.06)
-    assert "To try: +ext=thin\n" in output
+    assert "thinning: on" in output and output.endswith("To try: +ext=auto ext.auto.generation_share=0.3\n")
+    assert cells(output, "+ext=auto ext.auto.generation_share=0.3") == cells(output, "+ext=thin")
     _, output = scan(*files, options=["--log", write_log(tmp_path / "log.jsonl", 95)])
-    assert "To try: +ext=none. No choice" in output
+    assert "thinning: off" in output and "Expect little" in output and "generation_share=0.95\n" in output
     status, output = scan(*files, options=["--log", write_log(tmp_path / "log.jsonl", 30, **{"ext/rows/skipped": 3})])
     assert status == 1 and "Name a log of stock verl" in output
+
+
+def test_pilots_cut_short_only_the_groups_that_agree(scan):
+    _, output = scan(dump(1, [0, 8] * 4))
+    assert "No group has signal" in output
+    _, output = scan(dump(1, [0, 0, 0, 4]))
+    generated = cells(output, "+ext=none ext.prompts.enable=true ext.prompts.pilot=4")[0]
+    assert generated == pytest.approx(3 * 4 * 20 + 120, rel=0.05)
+
+
+def training_row(system, question, truth, **extra):
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": f"{question} Box it. "}]
+    return {"data_source": "s", "prompt": messages, "reward_model": {"ground_truth": truth}, "extra_info": extra}
+
+
+def test_the_memory_file_has_each_rows_results_under_its_lasting_key(scan, tmp_path):
+    """One question ends with another, one differs only in its system message, and one only in its ground truth."""
+    asked = [("A", "1+1", "2"), ("A", "11+1", "2"), ("B", "1+1", "2"), ("A", "1+1", "two"), ("A", "cafe\u0301", "2")]
+    rows = [training_row(*each, index=number) for number, each in enumerate([*asked, ("A", "unseen", "2")])]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "train.parquet")
+    lines = [json.loads(line) for line in dump(1, [0, 1, 2, 3, 8, 5]).splitlines()]
+    for number, line in enumerate(lines):
+        system, question, line["gts"] = [*asked, ("A", "not in the file", "2")][number // 8]
+        line["input"] = unicodedata.normalize("NFC", f"system\n{system}\nuser\n{question} Box it.\nassistant\n")
+    options = ["--memory", tmp_path / "my memory.jsonl", "--train-files", tmp_path / "train.parquet"]
+    status, output = scan("".join(json.dumps(line) + "\n" for line in lines), options=options)
+    assert status == 0 and "5 of the 6 training prompts" in output and "less than an epoch" in output
+    assert "match no row, and are left out: 1" in output
+    assert shlex.split(output.splitlines()[-1])[-1] == f"ext.prompts.memory={quote(tmp_path / 'my memory.jsonl')}"
+    results = dict(from_lines((tmp_path / "my memory.jsonl").read_text().splitlines()))
+    found = [results[prompt_key({**row, "raw_prompt": row["prompt"]})] for row in rows[:5]]
+    assert [each[:3] for each in found] == [(k, 8 - k, 20 - 10 * k / 8) for k in (0, 1, 2, 3, 8)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--memory m.jsonl", "needs the run's --train-files"),
+        ("--memory train.parquet --train-files train.parquet", "is a training file"),
+        ("--memory m.jsonl --train-files train.parquet --prompt-column chat", "no chat messages in 'chat'"),
+        ("--memory m.jsonl --train-files train.parquet", "No prompt in the dumps is a row of"),
+    ],
+)
+def test_a_memory_that_cannot_be_made_is_not_written(scan, tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([training_row("A", "1+1", "2", n=0)]), "train.parquet")
+    status, output = scan(dump(1, [4]), options=options.split())
+    assert status == 1 and message in output and not (tmp_path / "m.jsonl").exists()
 
 
 def test_a_last_line_cut_inside_a_character_is_skipped_and_counted(scan):

@@ -1,6 +1,8 @@
 """``verl-ext scan``: what the methods would find in a stock run's rollouts, and what a step would then cost."""
 
-from collections.abc import Iterator
+import re
+import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,19 +10,37 @@ from tqdm import tqdm
 
 from verl_ext.analysis import dumps
 from verl_ext.analysis.forecast.census import Census
-from verl_ext.analysis.forecast.groups import CHARACTERS_PER_TOKEN, DumpedGroup, Outcome, read_steps, token_counter
-from verl_ext.analysis.forecast.options import SHARES, STOCK, Forecast, options
+from verl_ext.analysis.forecast.groups import (
+    CHARACTERS_PER_TOKEN,
+    DumpedGroup,
+    Outcome,
+    TokenCounter,
+    read_steps,
+    token_counter,
+)
+from verl_ext.analysis.forecast.memory import MemoryBuilder
+from verl_ext.analysis.forecast.options import SHARES, STOCK, Forecast, auto_at, options
 from verl_ext.analysis.forecast.play import PromptSample, Usage, play
 from verl_ext.analysis.forecast.stock_log import StockLog
 from verl_ext.analysis.terminal import format_table, printable
 from verl_ext.config import PrefixConfig
+from verl_ext.core.economy.auto import Auto
 from verl_ext.core.economy.price import Tokens
 from verl_ext.errors import ExtError
+from verl_ext.overrides import quote
 
+_WORTH_A_CHANGE = 1.05
 _CANNOT_KNOW = (
     "This can't know how many steps a choice needs, which decides whether it pays. Signal a second is only a guide: it "
     "leaves out what replay teaches, and the noise that thinning adds. Train both, and compare with verl-ext report."
 )
+
+
+@dataclass(frozen=True)
+class MemoryFile:
+    out: Path
+    train_files: Sequence[Path]
+    prompt_column: str = "prompt"
 
 
 @dataclass(frozen=True)
@@ -29,30 +49,21 @@ class Scan:
     forecast: Forecast | None
     advice: list[str]
 
-
-def scan(folder: Path, config: PrefixConfig, tokenizer: str | None, log: Path | None = None) -> str:
-    found = read_and_forecast(folder, config, tokenizer, log)
-    table = [format_table(found.forecast.table())] if found.forecast else []
-    return "\n".join([*map(printable, found.counts), *table, *map(printable, found.advice)])
+    def __str__(self) -> str:
+        table = [format_table(self.forecast.table())] if self.forecast else []
+        return "\n".join([*map(printable, self.counts), *table, *map(printable, self.advice)])
 
 
-def read_and_forecast(folder: Path, config: PrefixConfig, tokenizer: str | None, log: Path | None = None) -> Scan:
+def scan(
+    folder: Path, config: PrefixConfig, tokenizer: str | None, log: Path | None = None, memory: MemoryFile | None = None
+) -> Scan:
     files, notes = dumps.dump_files(folder), list[str]()
-    stock_log, count_tokens = StockLog(log, notes) if log else None, token_counter(tokenizer)
-    census, sample, cut_off = Census(config), PromptSample(), dict[Path, int]()
-    for path in tqdm(files, unit=" steps", delay=2, mininterval=1, leave=False):
-        for groups in read_steps(dumps.read_dump(path, config, cut_off), count_tokens):
-            census.add(groups)
-            for group in groups:
-                if group.is_graded and not group.is_prefixed:
-                    sample.add(group)
+    builder = MemoryBuilder(memory.out, memory.train_files, memory.prompt_column, files) if memory else None
+    stock_log = StockLog(log, notes) if log else None
+    census, sample = _read(files, config, token_counter(tokenizer), builder, notes)
     totals = census.totals
     if not totals["groups"]:
         raise ExtError(f"{folder} holds no graded rollouts.")
-    notes += dumps.describe_cuts(cut_off)
-    if totals["prefixed"]:
-        notes.append(f"This is not a stock run: the forecast leaves out its {totals['prefixed']:,} prefixed groups.")
-
     method = "tokenizing the text again" if tokenizer else f"{CHARACTERS_PER_TOKEN} characters a token"
     scales = 1.0, 1.0
     if stock_log and (lengths := stock_log.mean_lengths(census.steps)):
@@ -60,11 +71,39 @@ def read_and_forecast(folder: Path, config: PrefixConfig, tokenizer: str | None,
         scales = lengths[0] * totals["rows"] / (totals["prompt"] or 1), lengths[1] * totals["rows"] / totals["response"]
     counts = [*census.describe(), f"Estimated, for this policy, with tokens counted by {method}:"]
     counts += census.estimate(scales)
+    notes += builder.write(scales[1]) if builder else ()
     if not (totals["signal rows"] and sample.groups):
-        return Scan(counts, None, ["No group has signal, so neither method has anything to work with.", *notes])
-    usages = dict(_usages([_scaled(group, scales) for group in sample.groups], census, scales))
-    forecast = Forecast(usages, stock_log.timing if stock_log else None)
-    return Scan(counts, forecast, [*_advice(forecast, config), *notes])
+        return Scan(counts, None, [*notes, "No group has signal, so neither method has anything to work with."])
+    timing = stock_log.timing if stock_log else None
+    groups = [_scaled(group, scales) for group in sample.groups]
+    forecast = Forecast(dict(_usages(groups, census, scales, timing.generation_share if timing else None)), timing)
+    keys = [f"ext.prompts.memory={_value(memory.out.absolute())}"] if memory else []
+    if config.success_threshold != PrefixConfig().success_threshold:
+        keys.append(f"ext.prefix.success_threshold={config.success_threshold}")
+    return Scan(counts, forecast, [*notes, *_advice(forecast, keys)])
+
+
+def _value(path: Path) -> str:
+    """For Hydra, with quotes only where it needs them."""
+    return str(path) if re.fullmatch(r"[\w/.-]+", str(path), re.ASCII) else quote(path)
+
+
+def _read(
+    files: Sequence[Path], config: PrefixConfig, count: TokenCounter, builder: MemoryBuilder | None, notes: list[str]
+) -> tuple[Census, PromptSample]:
+    census, sample, cut_off = Census(config), PromptSample(), dict[Path, int]()
+    for path in tqdm(files, unit=" steps", delay=2, mininterval=1, leave=False):
+        for groups in read_steps(dumps.read_dump(path, config, cut_off), count, builder.meet if builder else None):
+            census.add(groups)
+            if builder:
+                builder.observe(groups)
+            for group in groups:
+                if group.is_graded and not group.is_prefixed:
+                    sample.add(group)
+    notes += dumps.describe_cuts(cut_off)
+    if prefixed := census.totals["prefixed"]:
+        notes.append(f"This is not a stock run: the forecast leaves out its {prefixed:,} prefixed groups.")
+    return census, sample
 
 
 def _scaled(group: DumpedGroup, scales: tuple[float, float]) -> DumpedGroup:
@@ -75,9 +114,11 @@ def _scaled(group: DumpedGroup, scales: tuple[float, float]) -> DumpedGroup:
     return replace(group, outcomes=outcomes)
 
 
-def _usages(groups: list[DumpedGroup], census: Census, scales: tuple[float, float]) -> Iterator[tuple[str, Usage]]:
+def _usages(
+    groups: list[DumpedGroup], census: Census, scales: tuple[float, float], share: float | None
+) -> Iterator[tuple[str, Usage]]:
     """The sample gives each choice's ratio to stock, and all of the dumps give stock's own tokens."""
-    found = {option: play(groups, ext, census.batch_size, census.group_size) for option, ext in options()}
+    found = {option: play(groups, ext, census.batch_size, census.group_size) for option, ext in options(share)}
     prompt, response = (
         scale * census.totals[part] / census.totals["groups"] * census.batch_size
         for scale, part in zip(scales, ("prompt", "response"), strict=True)
@@ -88,7 +129,8 @@ def _usages(groups: list[DumpedGroup], census: Census, scales: tuple[float, floa
         yield option, Usage(Tokens(*(own / sampled * whole for own, sampled, whole in counts)), usage.signal)
 
 
-def _advice(forecast: Forecast, config: PrefixConfig) -> Iterator[str]:
+def _advice(forecast: Forecast, keys: Sequence[str]) -> Iterator[str]:
+    """The choice among the methods is auto's, whose rules rest on measured learning and not on signal alone."""
     if timing := forecast.timing:
         yield (
             f"A stock step has {timing.generation:,.1f} s of generation, {timing.training:,.1f} s of log-probs and "
@@ -100,9 +142,10 @@ def _advice(forecast: Forecast, config: PrefixConfig) -> Iterator[str]:
             f"{SHARES[1]:.0%}. Give the run's --log for your own share, and for seconds."
         )
     yield _CANNOT_KNOW
-    best = forecast.best()
-    if best == STOCK:
-        yield f"To try: {STOCK}. No choice gives clearly more signal a second than stock verl."
-        return
-    is_default = config.success_threshold == PrefixConfig().success_threshold
-    yield f"To try: {best}" + f" ext.prefix.success_threshold={config.success_threshold}" * (not is_default)
+    option = "+ext=auto"
+    if timing:
+        option, ext = auto_at(timing.generation_share)
+        yield f"With these timings, {Auto(ext).explain()}"
+        if forecast.signal_rate(option) < _WORTH_A_CHANGE:
+            yield f"Expect little: that gives {forecast.signal_rate(option):.2f} times stock's signal a second."
+    yield f"To try: {shlex.join([*option.split(), *keys])}"

@@ -1,4 +1,4 @@
-"""A step under each choice of ``+ext=``, as a table, and the one to try."""
+"""A step under each choice of ``+ext=``, as a table."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,22 +14,25 @@ from verl_ext.core.economy.price import price
 STOCK = "+ext=none"
 SHARES = (0.3, 0.5, 0.7)
 """Of a step that generation takes, for when no log tells. verl's published runs lie between the first and the last."""
-_VARIATIONS: list[tuple[str, dict[str, Any]]] = [
-    ("none", {"skip_zero_advantage": True, "skip_unused_passes": True}),
-]
-_WORTH_A_CHANGE = 1.05
+_SKIP = {"skip_zero_advantage": True, "skip_unused_passes": True}
+_PILOTS = {"prompts.enable": True, "prompts.pilot": 4}
 
 
-def options() -> Iterator[tuple[str, ExtConfig]]:
-    """Overrides and their settings. Stock comes first, and then those that switch the fewest methods on."""
-    found = [*((name, {}) for name in CHOICES if CHOICES[name] or name == "none"), *_VARIATIONS]
-    for choice, keys in sorted(found, key=lambda each: _parts(configure(*each))):
-        words = [f"+ext={choice}", *(f"ext.{key}={str(value).lower()}" for key, value in keys.items())]
-        yield " ".join(words), configure(choice, keys)
+def auto_at(share: float) -> tuple[str, ExtConfig]:
+    return _option("auto", {"auto.generation_share": round(share, 2)})
 
 
-def _parts(ext: ExtConfig) -> tuple[bool, ...]:
-    return ext.replay.enable, ext.prefix.enable, ext.majority_ratio is not None, ext.skip_zero_advantage
+def options(share: float | None) -> Iterator[tuple[str, ExtConfig]]:
+    """Overrides and their settings, with stock first. ``share`` is generation's, if it is known."""
+    yield _option("none", {})
+    yield from map(auto_at, (SHARES[0], SHARES[-1]) if share is None else (share,))
+    yield from (_option(choice, {}) for choice, keys in CHOICES.items() if keys and choice != "auto")
+    yield from (_option("none", keys) for keys in (_SKIP, {"prompts.enable": True}, _PILOTS))
+
+
+def _option(choice: str, keys: Mapping[str, Any]) -> tuple[str, ExtConfig]:
+    words = [f"+ext={choice}", *(f"ext.{key}={str(value).lower()}" for key, value in keys.items())]
+    return " ".join(words), configure(choice, keys)
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,6 @@ class Forecast:
         """Fresh signal in a second, over stock's. Where the grades show none, all steps count alike."""
         stock = self.usages[STOCK].signal
         return (self.usages[option].signal / stock if stock else 1) / self.time(option)
-
-    def best(self) -> str:
-        """The first that is nearly as good as any, so that a toss-up goes to the simpler."""
-        rates = {option: self.signal_rate(option) for option in self.usages}
-        return next(option for option, rate in rates.items() if _WORTH_A_CHANGE * rate >= max(rates.values()))
 
     def table(self) -> list[list[str]]:
         times = ["Seconds", "Time"] if self.timing else [f"Time at {share:.0%}" for share in SHARES]

@@ -13,6 +13,7 @@ from verl_ext.config import ExtConfig
 from verl_ext.core.economy.price import Tokens
 from verl_ext.core.prefix.gate import sample
 from verl_ext.core.prefix.transcript import Trace
+from verl_ext.core.prompts.pilots import ends_group
 from verl_ext.core.records import Advantage, Episode, Prompt, Request, Row, Setup
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore, StoredRow
@@ -56,8 +57,7 @@ class PromptSample:
 def play(groups: Sequence[DumpedGroup], ext: ExtConfig, batch_size: int, group_size: int) -> Usage:
     """The mean step, once jobs and the pool have begun to fill, for as many steps as the stock run took."""
     batch_size, store, rng = min(batch_size, MOST_PROMPTS_A_STEP), MemoryStore(), np.random.default_rng(0)
-    replay = ext.replay.model_copy(update={"warmup_steps": 0})
-    step = TrainingStep(ext.model_copy(update={"replay": replay}), Setup(batch_size, group_size), store)
+    step = TrainingStep(ext.with_values({"replay.warmup_steps": 0}), Setup(batch_size, group_size), store)
     prompts, usages = _prompts(groups), []
     # Chance decides much in a few steps, so short dumps are played several times over.
     rounds = math.ceil(_FEWEST_STEPS * batch_size / len(groups))
@@ -86,6 +86,9 @@ def _roll(request: Request, born: int, store: MemoryStore, rng: np.random.Genera
     assert request.prompt
     dumped, cut = request.prompt.row["dumped"], len(request.prefix.opening)
     outcomes = _after_prefix(dumped, request, rng) if cut else dumped.outcomes
+    if request.pilot:  # a dump's order may follow the rollouts' lengths
+        pilot = [outcomes[index] for index in rng.permutation(len(outcomes))[: request.pilot]]
+        outcomes = pilot if ends_group([each.score for each in pilot]) else outcomes
     scores = [each.score for each in outcomes]
     mean, deviation = statistics.fmean(scores), float(np.std(scores)) + 1e-6
     for session, (score, passed, prompt, response) in enumerate(outcomes):

@@ -30,7 +30,9 @@ class Timing:
 class StockLog:
     def __init__(self, path: Path, notes: list[str]) -> None:
         self._metrics = read_metrics(path, notes)
-        spent = [spending.per_step(self._metrics, spending.phase(name)) for name in (*spending.PHASES, "other")]
+        timed = list(series(self._metrics, "timing_s/step"))
+        warm = {step: self._metrics[step] for step in timed[1:] or timed}  # the first step pays for compiling
+        spent = [spending.per_step(warm, spending.phase(name)) for name in (*spending.PHASES, "other")]
         generation, passes, update, other = (each or 0 for each in spent)
         if not (generation and update):
             raise ExtError(f"--log {path} has no timing_s/step, timing_s/gen and timing_s/update_actor for its steps.")
@@ -41,6 +43,8 @@ class StockLog:
             notes.append(
                 "The groups that filter_groups dropped are not in the dumps, so every choice gains too little."
             )
+        if any(series(self._metrics, "training/off_policy/trajectory_staleness_worst/max").values()):
+            notes.append("This run is asynchronous, so its timings miss the generation that overlaps training.")
 
     def mean_lengths(self, steps: Collection[int]) -> tuple[float, float] | None:
         """Of a row's prompt and of its response, if the log has most of these steps."""
