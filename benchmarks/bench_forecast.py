@@ -10,6 +10,7 @@ import statistics
 import sys
 from pathlib import Path
 
+from verl_ext.analysis.forecast.options import auto_at
 from verl_ext.analysis.logs import read_metrics
 from verl_ext.analysis.scan import scan
 from verl_ext.config import PrefixConfig
@@ -61,6 +62,8 @@ def main(root: Path, options: list[str]) -> None:
     forecast = scan(stock / "dumps", PrefixConfig(), None, stock / "metrics.jsonl").forecast
     print(f"| Forecast / real | {' | '.join(Tokens._fields)} |\n|---|---|---|---|")
     for option in options:
+        if option == "+ext=auto":  # at the stock run's share of generation
+            option, _ = auto_at(forecast.timing.generation_share)
         steps = [values for step, values in read_metrics(train(root, option) / "metrics.jsonl").items()]
         real = [
             statistics.fmean(each[f"ext/tokens/{n}"] for each in steps[FIRST_COMPARED - 1 :]) for n in Tokens._fields

@@ -8,7 +8,6 @@ import pyarrow.dataset
 import pytest
 from harness.records import episodes_by_prompt, identity, passed
 from transformers import AutoTokenizer
-from verl_ext.core.prompts.results import from_lines
 
 from verl_ext.analysis import spending
 from verl_ext.analysis.arms import load_arms
@@ -17,6 +16,7 @@ from verl_ext.analysis.logs import read_metrics
 from verl_ext.analysis.scores import AesWeights
 from verl_ext.cli import main
 from verl_ext.core.prompts.keys import prompt_key
+from verl_ext.core.prompts.results import from_lines
 from verl_ext.integration.startup.forecast import row_bytes
 
 DUMPED = ["one_rank", "thinned", "disabled", "colocate_async", "faults", "several_outputs", "agents"]

@@ -29,7 +29,6 @@ from verl_ext.core.economy.price import Tokens
 from verl_ext.errors import ExtError
 from verl_ext.overrides import quote
 
-_WORTH_A_CHANGE = 1.05
 _CANNOT_KNOW = (
     "This can't know how many steps a choice needs, which decides whether it pays. Signal a second is only a guide: it "
     "leaves out what replay teaches, and the noise that thinning adds. Train both, and compare with verl-ext report."
@@ -146,6 +145,4 @@ def _advice(forecast: Forecast, keys: Sequence[str]) -> Iterator[str]:
     if timing:
         option, ext = auto_at(timing.generation_share)
         yield f"With these timings, {Auto(ext).explain()}"
-        if forecast.signal_rate(option) < _WORTH_A_CHANGE:
-            yield f"Expect little: that gives {forecast.signal_rate(option):.2f} times stock's signal a second."
     yield f"To try: {shlex.join([*option.split(), *keys])}"
