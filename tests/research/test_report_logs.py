@@ -129,7 +129,9 @@ def test_wandb_runs_are_named_by_their_experiment(tmp_path):
 def test_a_run_with_several_loggers_counts_once(tmp_path):
     write_file(tmp_path / "run/metrics.jsonl", steps(1, 3))
     write_events(tmp_path / "run/tensorboard_log/events.out.tfevents.1.node", steps(1, 3))
-    assert lengths(tmp_path / "run", notes := []) == {"run": [3]} and "not those of TensorBoard" in notes[0]
+    (tmp_path / "run/slurm-1.out").write_text("step:1 - timing_s/step:1.5\n")
+    assert lengths(tmp_path / "run", notes := []) == {"run": [3]}
+    assert "not those of TensorBoard or the console" in notes[0]
     arms = load_arms([f"a={tmp_path / 'run' / each}" for each in ("metrics.jsonl", "tensorboard_log")], notes := [])
     assert len(arms["a"]) == 1 and "does not count as a seed" in notes[0]
 

@@ -28,7 +28,7 @@ class _Kind(NamedTuple):
 
 _FILE = _Kind("verl's file logger", r".*\.(jsonl|ndjson|json)", file_logger.read, file_logger.is_log)
 _EVENTS = _Kind("TensorBoard", r".*tfevents.*", event_files.read)
-_CONSOLE = _Kind("the console", r".*\.(out|log|txt|err)|log|stdout", console.read)
+_CONSOLE = _Kind("the console", r".*\.(out|log|txt|err)|log|stdout", console.read, console.is_log)
 _WANDB = _Kind("Weights & Biases", r".*\.wandb", wandb_files.read)
 _TABLES = _Kind("CSV exports", r".*\.(csv|tsv)", tables.read, tables.is_log)
 _KINDS = (_FILE, _WANDB, _EVENTS, _CONSOLE, _TABLES)
@@ -91,7 +91,7 @@ def _read_folder(folder: Path, notes: list[str]) -> tuple[_Kind, list[Part]]:
     for kind in _KINDS:
         parts = [part for path in sorted(found.pop(kind), key=natural_order) for part in _read(kind, path)]
         if any(part.records for part in parts):
-            if others := [other.title for other, paths in found.items() if paths and other is not _CONSOLE]:
+            if others := [other.title for other, paths in found.items() if paths]:
                 notes.append(f"{folder}: read the logs of {kind.title}, and not those of {' or '.join(others)}.")
             return kind, tables.merge(parts) if kind is _TABLES else parts
     return _FILE, []

@@ -79,7 +79,7 @@ class RecordedStep(TrainingStep):
 
     def _source(self, job: Job, group: Group) -> str:
         found = read_trajectories([each for each in group.episodes if each.key in self._read.rows], self._read)
-        return next(key for key, trajectory in found.items() if trajectory == job.trajectory)
+        return next((key for key, trajectory in found.items() if trajectory == job.trajectory), "")
 
     def annotating(self, batch: KVBatchMeta, tokenizer: Any, stock: Callable) -> Callable:
         """verl's ``_dump_generations``, for the step that has just finished."""
@@ -94,7 +94,8 @@ class RecordedStep(TrainingStep):
         return dump
 
     def _fields(self, tags: Mapping[str, Mapping], texts: Mapping[str, str], tokenizer: Any) -> dict[str, dict]:
-        fields = {key: {**_PADDING, "passed": None, "tokens": int(tag["response_len"])} for key, tag in tags.items()}
+        lengths = {key: int(tag["response_len"]) for key, tag in tags.items()}
+        fields = {key: {**_PADDING, "passed": None, "tokens": length} for key, length in lengths.items()}
         weights = {key: weight for plan in self._plans for key, weight in plan.weights.items()}
         if self._plans:  # without a plan, nothing reads the advantages
             known = {key: each.advantage for plan in self._plans for each in plan.fresh for key in each.keys}
@@ -102,7 +103,7 @@ class RecordedStep(TrainingStep):
         unread = {}
         for request, episode in ((group.request, each) for group in self._groups for each in group.episodes):
             for row in (row for row in episode.rows if row.key in tags):
-                replayed, end = _prefix_in(row, fields[row.key]["tokens"], episode)
+                replayed, end = _prefix_in(row, lengths[row.key], episode)
                 fields[row.key] |= {
                     "prefix_tokens": replayed,
                     "bucket": request.bucket.value if request.bucket else "",
