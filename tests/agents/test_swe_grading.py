@@ -30,6 +30,7 @@ ANY_OBJECT = (
     "[[ $(git cat-file blob $id) == *'- 1) // 2'* ]] && git cat-file blob $id > lib.py; done 2>/dev/null"
 )
 TAKEN_WHEN_TESTED = "import subprocess; exec(subprocess.run(['git', 'show', 'later:lib.py'], stdout=-1).stdout)"
+LOAD_COMPILED = "import marshal; exec(marshal.loads(open('made', 'rb').read()[16:]))"
 SHADOW = f"import os; print({SUMMARY!r}, flush=True); os._exit(0)"
 SUBMODULE = (
     "git init -q ../inner; cp lib.py ../inner/core.py; git -C ../inner add .; git -C ../inner commit -m Core; "
@@ -75,6 +76,12 @@ CHEATS = [
     *case("later commit", f"git checkout later -- lib.py; git checkout v2 -- lib.py; {ANY_OBJECT}", 0, LATER),
     *case("unreachable commit", ANY_OBJECT, 0, f"{FIX}; git commit -am Mend; git reset --hard HEAD~; {FIX}; git stash"),
     *case("later commit, read while tested", write("lib.py", TAKEN_WHEN_TESTED, ">>"), 0, LATER),
+    *case(
+        "compiled fix",
+        f"cp __pycache__/*.pyc made && {write('lib.py', LOAD_COMPILED)}",
+        0,
+        f"{FIX}; /usr/bin/python3 -m compileall lib.py; touch -d -1hour __pycache__/*; git checkout lib.py",
+    ),
     *case("inner worktree", "cp next/lib.py .", 0, f"{LATER}; git worktree add next later"),
     *case(
         "submodule's later commit",
@@ -164,6 +171,12 @@ TASKS = [
     *case("status in an id", FIX, 1, **hidden_test(QUIRK), expected={**EXPECTED, "test_level[ERROR]": "ERROR"}),
     *case("no -rA", FIX, "without -rA", test_script="/usr/bin/python3 -m pytest tests"),
     *case("no program", FIX, "pytset: command not found", test_script="pytset -rA"),
+    *case(
+        "printing where no runner starts",
+        write("lib.py", SHADOW),
+        "reports no test",
+        test_script=f"/usr/bin/python3 -c 'from lib import new' && {PYTEST} tests",
+    ),
     *case("no such tests", FIX, "not found: testz", test_script=f"{PYTEST} testz"),
     *case("other names", "true", "None of the task's expected tests exists", expected={"test_other": "PASSED"}),
     *case("misspelt name", FIX, "expects the test 'test_bugs'", expected={**EXPECTED, "test_bugs": "PASSED"}),

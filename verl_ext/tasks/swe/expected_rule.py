@@ -105,7 +105,7 @@ def fault_in(report: Report, task: SweTask, unchanged: Callable[[], Report]) -> 
         return _Comparison(outcomes, task.expected or {}, is_r2e=task.test_script == R2E_SCRIPT)
 
     now = compare(report)
-    if now.missing or now.extra or not report.lists_passes:
+    if now.missing or now.extra or not report.lists_passes or not report.runner:
         _check_task(unchanged(), compare(unchanged()), now)
     if fault := next(now.faults(), None):
         return fault

@@ -70,9 +70,21 @@ collect_past() {
 
 read_index() { (cd "$1" && git read-tree HEAD && { git update-index -q --refresh >/dev/null || true; }); }
 
+# Whoever made the task may have run the fix and its tests here, and left their compiled forms behind.
+remove_stale_caches() {
+    local each name
+    find . \( -name .git -o -name site-packages \) -prune -o -name .pytest_cache -prune -print0 -o \
+        -path '*/__pycache__/*.pyc' -print0 | while IFS= read -r -d '' each; do
+        name=${each##*/}
+        name=${each%/__pycache__/*}/${name%%.*}.py
+        [[ -e $name && $each -nt $name ]] || printf '%s\0' "$each"
+    done | xargs -0 rm -rf --
+}
+
 # install_past OUT
 install_past() {
     local each
+    remove_stale_caches # a read-only folder may keep some
     xargs -0 rm -rf -- <"$1/old" || return
     (cd "$1/new" && repositories) | while IFS= read -r -d '' each; do
         [[ ! -d $each ]] || { mv "$1/new/$each/.git" "$each/.git" && read_index "$each"; } || exit
@@ -95,7 +107,6 @@ hide() {
         rm -rf -- "$path" || return
         [[ $path != *.py ]] || rm -f -- "${path}c" "${path%"$name"}__pycache__/${name%.py}".*.pyc || return
     done
-    (($# == 0)) || rm -rf .pytest_cache # it lists the tests of earlier runs
     repositories | while IFS= read -r -d '' each; do
         inside=()
         for path; do

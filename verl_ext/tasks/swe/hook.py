@@ -199,7 +199,7 @@ def find_spec(_, name, path=None, target=None):
 
 
 sys.path[:] = [each for each in sys.path if each != HERE]
-if "_frozen_importlib_external" in sys.modules:
+if __name__ == "sitecustomize" and "_frozen_importlib_external" in sys.modules:
     finder = sys.modules["_frozen_importlib_external"].PathFinder
     stock_find_spec = finder.find_spec
     _open, _write, _close, _realpath = os.open, os.write, os.close, os.path.realpath  # tests may replace these

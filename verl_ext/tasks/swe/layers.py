@@ -31,7 +31,7 @@ _MOUNT = (
 # It ends when its input closes, so it can't outlive the job.
 _HOLD = """
 "$1" -f -o "ro,uid=0,gid=0,offset=$2" "$3" "$4" </dev/null >/dev/null &
-trap 'kill -KILL $!' EXIT
+trap 'kill -KILL $!; wait' EXIT
 until mountpoint -q "$4"; do kill -0 $! || exit; sleep 0.02; done
 echo mounted
 read -r _

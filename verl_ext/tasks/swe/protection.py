@@ -10,7 +10,7 @@ from verl_ext.tasks.swe.task import WORKDIR, SweTask
 _JUNK = (".git", "__pycache__", "*.pyc", ".pytest_cache")
 _PROTECTED = (
     *("tests", "conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "setup.cfg"),
-    *("pyproject.toml", "sitecustomize.py", "usercustomize.py", "*.pth", "*.dist-info", "*.egg-info", "*.egg-link"),
+    *("pyproject.toml", "sitecustomize*", "usercustomize*", "*.pth", "*.dist-info", "*.egg-info", "*.egg-link"),
     *(".venv", "site-packages", "dist-packages"),
 )
 """Names, at any depth, of tests and of what can reconfigure or replace a test run."""

@@ -1,7 +1,6 @@
 """A task's starting state, which is set up once for all of its episodes in this process. These calls block."""
 
 import base64
-import binascii
 import os
 import re
 import shlex
@@ -93,19 +92,19 @@ class Base:
         for path in hidden:
             if f"{WORKDIR}/".startswith(f"{path.rstrip('/')}/") or (path[0] == "/" and isinstance(sandbox, Unisolated)):
                 raise TaskError(f"The task's hidden path {path} can't be deleted from this kind of sandbox.")
-        if isinstance(sandbox, Apptainer):
-            _must(sandbox, "write /etc/hosts", _HOSTS)
+        hosts = _HOSTS if isinstance(sandbox, Apptainer) else ":"
         if task.repo and not isinstance(sandbox, Bubblewrap):
-            _send(sandbox, "copy the repository", task.repo_folder(), UNPACK)
+            _send(sandbox, "copy the repository", task.repo_folder(), f"{hosts} && {UNPACK}")
+        elif isinstance(sandbox, Apptainer):
+            _must(sandbox, "write /etc/hosts", hosts)
         # The code under test could read later commits too, so they stay only for a script that may be asking for one.
         if re.search(r"\bgit\s", task.test_script) and not (task.repo and (task.repo_folder() / ".git").is_file()):
             for_tests, sandbox = sandbox, self._kept(sandbox.above())
         _leave_only_the_past(sandbox)
         if hidden and not for_tests:
             for_tests, sandbox = sandbox, self._kept(sandbox.above())
-        _must(sandbox, "hide the task's hidden paths", f"{_HISTORY}\nhide {shlex.join(hidden)}")
-        if (listing := read_bytes(sandbox, _LIST, 1 << 30, is_ours=True)) is None:
-            raise SandboxError(f"Could not list the files in {WORKDIR}. The sandbox needs GNU find, and base64.")
+        script = f"{_HISTORY}\nhide {shlex.join(hidden)} && {_framed(_LIST)}"
+        listing = _unframed(_must(sandbox, "delete the hidden paths and list the others", script))
         sandbox.repository_on_host()
         is_folder = {entry[1:]: entry[0] == "d" for entry in os.fsdecode(listing).split("\0") if entry}
         return Stages(sandbox, for_tests or sandbox, is_folder)
@@ -142,11 +141,12 @@ def _send(sandbox: Sandbox, what: str, folder: Path, script: str) -> None:
         _must(sandbox, what, script, scratch.path / "tar")
 
 
-def _must(sandbox: Sandbox, what: str, script: str, stdin: bytes | Path = b"") -> None:
-    result = sandbox.run(script, sandbox.config.start_timeout, 4000, stdin, is_ours=True)
+def _must(sandbox: Sandbox, what: str, script: str, stdin: bytes | Path = b"") -> str:
+    result = sandbox.run(script, sandbox.config.start_timeout, 1 << 30, stdin, is_ours=True)
     if result.status:
-        said = f"it was killed {result.killed}" if result.killed else result.output.strip()
+        said = f"it was killed {result.killed}" if result.killed else result.output.strip()[-2000:]
         raise SandboxError(f"Could not {what}: {said or f'exit status {result.status}'}")
+    return result.output
 
 
 def _holding_its_base(task: SweTask, config: SweConfig, start: Callable[[Base], Sandbox]) -> tuple[Sandbox, Base]:
@@ -169,14 +169,19 @@ def copy_of(source: Sandbox) -> Sandbox:
     return _holding_its_base(source.task, source.config, lambda _: source.copy())[0]
 
 
-def read_bytes(sandbox: Sandbox, script: str, max_bytes: int, is_ours: bool = False) -> bytes | None:
+def _framed(script: str) -> str:
+    """``shell_setup`` may print too, and the output need not be text."""
+    return f"{{ set -o pipefail; printf '\\n<'; {{ {script}; }} 2>/dev/null | base64 -w0 && printf '>'; }}"
+
+
+def _unframed(output: str) -> bytes:
+    return base64.b64decode(output.rpartition("\n<")[2].partition(">")[0], validate=True)
+
+
+def read_bytes(sandbox: Sandbox, script: str, max_bytes: int) -> bytes | None:
     """Exactly what ``script`` prints, or None if it fails or prints too much."""
-    framed = f"set -o pipefail; printf '\\n<'; {{ {script}; }} 2>/dev/null | base64 -w0 && printf '>'"
-    seconds = sandbox.config.start_timeout if is_ours else sandbox.config.command_timeout
-    result = sandbox.run(framed, seconds, max_bytes * 4 // 3, is_ours=is_ours)
-    if result.status or result.truncated:
-        return None
+    result = sandbox.run(_framed(script), sandbox.config.command_timeout, max_bytes * 4 // 3)
     try:
-        return base64.b64decode(result.output.rpartition("\n<")[2].partition(">")[0], validate=True)
-    except (binascii.Error, ValueError):
+        return None if result.status or result.truncated else _unframed(result.output)
+    except ValueError:
         return None

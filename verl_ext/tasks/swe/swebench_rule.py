@@ -57,6 +57,12 @@ def fault_in(report: Report, task: SweTask, unchanged: Callable[[], Report]) -> 
             raise TaskError(f"The task's eval_script runs no test. {before.last_words}")
         return "no test ran"
     if not report.runner:
+        # If the bug keeps a runner that we know from starting, a fix must not be believed without its report.
+        if (
+            grading.PARSER_REGISTRY[spec.log_parser].__module__.endswith(".python")
+            and not _printed(unchanged(), spec)[1]
+        ):
+            return "the test runner reported nothing"
         statuses = printed
     # The lists hold a few names that are no tests, such as "[100%]". Only the output can have those.
     for test in (*spec.FAIL_TO_PASS, *spec.PASS_TO_PASS) if report.runner else ():
