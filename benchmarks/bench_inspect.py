@@ -28,7 +28,7 @@ def write_dumps(folder: Path, characters: int) -> None:
         return corpus[(start := rng.randrange(len(corpus) - length)) : start + length]
 
     prompts = [f"system\nThink first.\nuser\nTask {n}: {text(200)}\nassistant\n" for n in range(PROMPTS)]
-    (folder / "replayed").mkdir(parents=True)
+    (folder / "__replayed__").mkdir(parents=True)
     written, step, parents = 0, 0, []
     while written < SIZE:
         step, jobs, parents = step + 1, parents, []
@@ -50,7 +50,7 @@ def write_dumps(folder: Path, characters: int) -> None:
                     written += file.write(json.dumps(row, ensure_ascii=False) + "\n")
                     parents += [row] * (passed and passes == 1 and not parent)
         drawn = (f"{step - 1}-{place}_0_0,1.0,1\n" for place in range(PROMPTS_A_STEP * (step > 1)))
-        (folder / "replayed" / f"{step}.csv").write_text("uid,weight,age\n" + "".join(drawn))
+        (folder / "__replayed__" / f"{step}.csv").write_text("uid,weight,age\n" + "".join(drawn))
 
 
 def main(root: Path) -> None:

@@ -35,8 +35,8 @@ def dumps(tmp_path):
     write(folder, 1, rows_of(1, "a_1", f"A {MARKUP}", 1, f"{MARKUP}old"), rows_of(1, "b", "B", 0))
     write(folder, 2, rows_of(2, "c", f"A {MARKUP}", 2, f"{MARKUP}new", **prefix), rows_of(2, "d", "D", 4))
     write(folder, 10, rows_of(10, "e", f"A {MARKUP}", 3), rows_of(10, "pad0f", "", 0))
-    (folder / "replayed").mkdir()
-    (folder / "replayed" / "10.csv").write_text("uid,weight,age\na_1_0_0,1.0,9\nc_1_0,3.0,8\n")
+    (folder / "__replayed__").mkdir()
+    (folder / "__replayed__" / "10.csv").write_text("uid,weight,age\na_1_0_0,1.0,9\nc_1_0,3.0,8\n")
     return folder
 
 

@@ -28,7 +28,7 @@ def dumped(run, step):
 
 
 def replays(run, step):
-    with open(run.folder / "dumps" / "replayed" / f"{step}.csv") as file:
+    with open(run.folder / "dumps" / "__replayed__" / f"{step}.csv") as file:
         return list(csv.DictReader(file))
 
 
@@ -143,7 +143,7 @@ def test_stock_readers_of_the_dumps_find_what_they_did(runs):
     files = sorted((runs.thinned.folder / "dumps").rglob("*.json*"))
     assert [int(path.stem) for path in files] == runs.thinned.steps
     assert all(len(pandas.read_json(path, lines=True)) == 64 for path in files)
-    assert pyarrow.dataset.dataset(files, format="json").to_table().num_rows == 64 * len(files)  # one schema fits all
+    assert pyarrow.dataset.dataset(files[0].parent, format="json").to_table().num_rows == 64 * len(files)
 
 
 def test_scan_counts_the_groups_of_verls_dumps(runs, capsys):

@@ -18,7 +18,7 @@ from verl_ext.core.signal import has_passed
 from verl_ext.data.formats import open_text, uncompressed
 from verl_ext.errors import ExtError
 
-REPLAYS = "replayed"
+REPLAYS = "__replayed__"
 _PADDING = re.compile("pad[0-9a-f]+")
 
 

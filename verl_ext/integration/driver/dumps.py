@@ -16,8 +16,8 @@ from verl_ext.core.store import MemoryStore, RowStore, StoredRow
 from verl_ext.integration.driver import storage
 from verl_ext.integration.driver.patching import Proxy
 
-REPLAYS = "replayed"
-"""A folder of CSV files. Readers of verl's dumps take every JSON file beside it for a step's rollouts."""
+REPLAYS = "__replayed__"
+"""A folder of CSV files. pyarrow and datasets pass over such a name, and other readers take only JSON for rollouts."""
 _PADDING: dict[str, Any] = {"prefix_tokens": 0, "prefix_chars": 0, "bucket": "", "parent": "", "weight": 0.0}
 """Not nulls: pyarrow and datasets take a field's type from the first file, where no group has a prefix."""
 
