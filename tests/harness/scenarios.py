@@ -138,6 +138,7 @@ class Scenarios:
             *("data.train_max_samples=48", "trainer.total_training_steps=6", "trainer.v1.trainer_mode=colocate_async"),
             "algorithm.filter_groups.enable=true",
             f"{ACTOR}.loss_agg_mode=seq-mean-token-mean",
+            DUMPS,
         ]
         return dict(overrides=overrides, variables={"PROBE_SLOW": "training"})
 

@@ -19,7 +19,7 @@ from verl_ext.core.prompts.keys import prompt_key
 from verl_ext.core.prompts.results import from_lines
 from verl_ext.integration.startup.forecast import row_bytes
 
-DUMPED = ["one_rank", "thinned", "disabled", "colocate_async", "faults", "several_outputs", "agents"]
+DUMPED = ["one_rank", "thinned", "disabled", "colocate_async", "faults", "several_outputs", "agents", "auto_async"]
 
 
 def dumped(run, step):
@@ -55,7 +55,7 @@ def test_the_thinned_run_has_every_kind_of_row(runs):
     assert any(float(row["weight"]) > 1 for step in run.steps for row in replays(run, step))
 
 
-@pytest.mark.parametrize("run", ["one_rank", "thinned", "colocate_async", "faults"], indirect=True)
+@pytest.mark.parametrize("run", ["one_rank", "thinned", "colocate_async", "faults", "auto_async"], indirect=True)
 def test_dumped_cuts_are_those_in_the_requests_to_the_server(run):
     tokenizer, prefixed = AutoTokenizer.from_pretrained(run.model), 0
     sent = {tuple(event["prompt"]) for event in run.events("route")}
