@@ -97,7 +97,7 @@ class ExtTrainer(PPOTrainer):
         manager = agent_loop_manager
         if self.ext.left_to_auto:
             print(f"verl_ext: {self._step.auto.explain()}", flush=True)
-        if self.ext.prefix.enable or self.ext.prompts.enable:
+        if self.ext.prefix.enable or (self.ext.prompts.enable and self.ext.prompts.pilot):
             prompts.require_plugin(manager.agent_loop_workers)
             manager = Proxy(manager, generate_sequences=generate_sequences)
         super().fit(manager)
