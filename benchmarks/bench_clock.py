@@ -53,6 +53,7 @@ def overrides(model: Path, folder: Path) -> list[str]:
             f"{_ROLLOUT}.n={protocol.GROUP}",
             f"{_ROLLOUT}.agent.default_agent_loop=task",
         ),
+        f"{_ROLLOUT}.agent.num_workers=1",
         f"{_ROLLOUT}.agent.agent_loop_config_path={quote(folder / 'agent.yaml')}",
         *(f"trainer.total_training_steps={STEPS}", "trainer.val_before_train=false", "trainer.resume_mode=disable"),
         *("trainer.logger=[file]", f"hydra.run.dir={quote(folder / 'hydra')}"),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from learning.protocol import GROUP, PROMPTS, SHARES
+from learning.protocol import GROUP, PROMPTS, Setting
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import ExtConfig
 
@@ -15,6 +15,8 @@ class Arm:
     filter_groups: bool = False
     prompts: int = PROMPTS
     group: int = GROUP
+    setting: Setting | None = None
+    """In place of a tuned one."""
 
     @property
     def share(self) -> float:
@@ -30,15 +32,17 @@ _SKIP = {"skip_zero_advantage": True, "skip_unused_passes": True}
 _REPLAY = {**_SKIP, "replay.enable": True, "replay.warmup_steps": 0}
 _PREFIX = {**_SKIP, "prefix.enable": True}
 _WHOLE = {"keep_denominator": True}
+_LOW_RATE = Setting(8.5e-4, 1)
+"""About a third of stock GRPO's best rate on ``chains``."""
 
 
 def auto_at(share: float) -> str:
-    """The name of the arm that is ``+ext=auto`` where generation has that share."""
-    return f"auto_{100 * share:.0f}"
+    """The name of the arm that is ``+ext=auto`` where generation has that share. It chooses alike at 50% and 70%."""
+    return "auto_30" if share < 0.5 else "auto_50"
 
 
 STOCK = "grpo"
-_AUTO = {share: CHOICES["auto"] | {"auto.generation_share": share} for share in SHARES}
+_AUTO = {share: CHOICES["auto"] | {"auto.generation_share": share} for share in (0.3, 0.5)}
 MAIN_ARMS = {
     STOCK: Arm(),
     **{auto_at(share): Arm(keys) for share, keys in _AUTO.items()},
@@ -58,6 +62,9 @@ ARMS = MAIN_ARMS | {
     "hard_whole": Arm(_PREFIX | CHOICES["hard_only"] | _WHOLE),
     "long_rests": Arm(_SKIP | _WHOLE | {"prompts.enable": True}),
     "pilots": Arm(_AUTO[0.5] | {"prompts.pilot": 4}),
+    "light_replay": Arm(_AUTO[0.5] | {"auto.generation_share": 0.7, "replay.enable": True}),
+    "auto_low_rate": Arm(_AUTO[0.5], setting=_LOW_RATE),
+    "light_replay_low_rate": Arm(_AUTO[0.5] | {"replay.enable": True}, setting=_LOW_RATE),
     "grpo_fours": Arm(prompts=2 * PROMPTS, group=GROUP // 2),
     "auto_fours": Arm(_AUTO[0.5], prompts=2 * PROMPTS, group=GROUP // 2),
 }

@@ -35,5 +35,5 @@ RULES = {
     "chains": Rules(0.58, 4, 480, _RATES, range(8), range(100, 116)),
     # Its target is nine tenths of the gain that stock GRPO's best setting makes in 48 steps on the tuning seeds, by
     # the mean of the last four scores, rounded down to a whole percent.
-    "words": Rules(1.0, 2, 96, (2.5e-6, 5e-6, 1e-5, 2e-5, 4e-5, 8e-5), range(2), range(100, 106), smoothing=3),
+    "words": Rules(0.56, 2, 96, (2.5e-6, 5e-6, 1e-5, 2e-5, 4e-5, 8e-5), range(2), range(100, 106), smoothing=3),
 }

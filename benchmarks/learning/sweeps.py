@@ -52,14 +52,15 @@ class Sweep:
     def __init__(self, folder: Path, task: str, new_learner: NewLearner, workers: int) -> None:
         self.task, self.rules, self.outcomes = task, RULES[task], results.load(folder, task)
         self._folder, self._new_learner = folder, new_learner
-        self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+        self._workers = workers
 
     def _make(self, runs: Iterable[Run], stock: Tokens | None) -> None:
         missing = [run for run in runs if run not in self.outcomes]
-        futures = {self._pool.submit(train, run, self._new_learner, stock): run for run in missing}
-        for future in as_completed(futures):
-            self.outcomes[futures[future]] = future.result()
-            results.save(self._folder, futures[future], future.result())
+        with ProcessPoolExecutor(self._workers, multiprocessing.get_context("fork")) as pool:
+            futures = {pool.submit(train, run, self._new_learner, stock): run for run in missing}
+            for future in as_completed(futures):
+                self.outcomes[futures[future]] = future.result()
+                results.save(self._folder, futures[future], future.result())
 
     def _runs(self, arm: str, setting: Setting, seeds: Iterable[int]) -> list[Run]:
         return [Run(self.task, arm, setting, seed) for seed in seeds]
@@ -90,7 +91,8 @@ class Sweep:
         while (better := self._best_near(centre, [STOCK], None)[STOCK]) != centre:
             centre = better
         stock = self.needed(STOCK, centre, self.rules.tuning_seeds)
-        return {STOCK: centre} | self._best_near(centre, [arm for arm in arms if arm != STOCK], stock)
+        given = {STOCK: centre} | {arm: setting for arm in arms if (setting := ARMS[arm].setting)}
+        return given | self._best_near(centre, [arm for arm in arms if arm not in given], stock)
 
     def report(self, arms: Sequence[str]) -> None:
         best, seeds = self.tune(arms), self.rules.report_seeds

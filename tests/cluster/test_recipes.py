@@ -71,7 +71,7 @@ def test_the_baselines_and_ablations_set_their_keys(check):
     assert "skip_zero_advantage: true" in printed("grpo")
 
 
-@pytest.mark.parametrize(("arm", "overrides"), [("thin", "ext=thin"), ("auto_70", "ext.auto.generation_share=0.7")])
+@pytest.mark.parametrize(("arm", "overrides"), [("thin", "ext=thin"), ("auto_50", "ext.auto.generation_share=0.5")])
 def test_a_tuned_choice_is_the_benchmarks_arm_of_that_name(check, arm, overrides):
     printed = yaml.safe_load(check("qwen3_4b_math", overrides, "--cfg=job", "--package=ext")[1])
     del printed["plugin"], printed["name"]

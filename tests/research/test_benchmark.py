@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from learning import loop, protocol, results, sweeps
-from learning.arms import ARMS
+from learning.arms import ARMS, auto_at
 from learning.chains import Chains
 from learning.policy import Policy, new_model
 from learning.protocol import RULES, Setting
@@ -16,6 +16,8 @@ from learning.tasks import EOS, TASKS, VOCABULARY
 from learning.words import Words, is_right
 from transformers import AutoModelForCausalLM
 
+from verl_ext.choices import configure
+from verl_ext.core.economy.auto import Auto
 from verl_ext.core.prefix.cuts import Prefix
 
 
@@ -142,3 +144,11 @@ def test_skipping_with_the_whole_denominator_takes_stock_grpos_very_steps():
             run.step(step)
         weights[name] = learner.model.first.detach()
     assert (weights["whole"] - weights["grpo"]).norm() < 0.01 * (weights["skip"] - weights["grpo"]).norm()
+
+
+@pytest.mark.parametrize("share", protocol.SHARES)
+def test_the_arm_that_stands_for_auto_has_autos_choices_at_that_share(share):
+    def choices(ext):
+        return Auto(ext).settings().model_dump(exclude={"auto", "name"})
+
+    assert choices(ARMS[auto_at(share)].config(0)) == choices(configure("auto", {"auto.generation_share": share}))

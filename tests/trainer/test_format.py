@@ -80,7 +80,7 @@ def test_format_2_restores_its_memory_its_choices_and_its_pool(format_2):
     step.begin(6)
     assert len(step.memory.results) == 16
     assert step.memory.results.get("384c646cade445cf9cf1293a03641680") == pytest.approx((6, 3.4, 9, 0))
-    assert step.ext.replay.enable and step.ext.majority_ratio is None and len(step.pool.keys()) == 48
+    assert step.auto.share == pytest.approx(0.769, abs=1e-3) and len(step.pool.keys()) == 48
 
 
 @pytest.mark.parametrize("lines", [None, 0, 15, 7.5])

@@ -44,6 +44,12 @@ def test_it_thins_only_where_training_is_the_larger_cost_and_ignores_the_first_s
     assert thins(Auto(configure("auto")), [1 - share, *[share] * 59]) == [False] * 3 + [expected] * 57
 
 
+@pytest.mark.parametrize(("share", "expected"), [(0.3, False), (0.79, False), (0.81, True)])
+def test_it_replays_only_where_generation_is_nearly_all_of_a_step(share, expected):
+    thins(auto := Auto(configure("auto")), [share] * 4)
+    assert auto.settings().replay.enable is expected and not auto.settings().prefix.enable
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_share_that_wavers_around_the_limit_changes_nothing(seed):
     shares = np.random.default_rng(seed).uniform(0.43, 0.57, 500).tolist()

@@ -21,14 +21,12 @@ class Engine(NamedTuple):
     strategy: str
     dtype: str
     is_packed: bool = True
-    is_fused: bool = False
 
 
 ENGINES = {
     "fsdp2_fp32": Engine("fsdp2", "float32"),
     "fsdp2_bf16": Engine("fsdp2", "bfloat16"),
     "fsdp2_bf16_padded": Engine("fsdp2", "bfloat16", is_packed=False),
-    "fsdp2_bf16_fused": Engine("fsdp2", "bfloat16", is_fused=True),
     "fsdp1_bf16": Engine("fsdp", "bfloat16"),
     "megatron_fp32": Engine("megatron", "float32"),
     "megatron_bf16": Engine("megatron", "bfloat16"),
@@ -51,8 +49,6 @@ def build(kind, path):
         path=path,
         override_config={"attn_implementation": "sdpa"},
         use_remove_padding=kind.is_packed,
-        use_fused_kernels=kind.is_fused,
-        fused_kernel_options={"impl_backend": "triton"},
     )
     if kind.strategy == "megatron":
         megatron_shims.adapt_megatron_bridge()
@@ -94,7 +90,7 @@ def main(folder, name):
     store = torch.distributed.FileStore(str(folder / f"{name}.store"), 1)
     torch.distributed.init_process_group(get_nccl_backend(), store=store, rank=0, world_size=1)
     engine, results = build(kind, job["model"]), {}
-    common = {"use_remove_padding": kind.is_packed, "use_fused_kernels": kind.is_fused, "temperature": 1.0}
+    common = {"use_remove_padding": kind.is_packed, "use_fused_kernels": False, "temperature": 1.0}
     for case, (actor, rows, settings) in job["cases"].items():
         loss_fn = partial(wrapped_loss, partial(ppo_loss, config=omega_conf_to_dataclass(actor)), ClipRule(actor))
         watched = WatchedLoss(loss_fn)

@@ -22,7 +22,7 @@ RULES = {
     "skip_unused_passes": Rule("skipped_passes", *_ALWAYS, "rows that are left out need no log-probs"),
     "prompts.enable": Rule("prompt_memory", *_ALWAYS, "prompts without signal can rest"),
     "majority_ratio": Rule("thinning", -1, 0.5, "it pays only where training costs more than generation"),
-    "replay.enable": Rule("replay", 0.6, 2, "it pays only where generation takes 60% of a step or more"),
+    "replay.enable": Rule("replay", 0.8, 2, "it can pay only where generation takes 80% of a step or more"),
     "prefix.enable": Rule("prefixes", *_NEVER, "they saved no time in our benchmarks"),
 }
 UNMEASURED = 0.5
