@@ -18,6 +18,7 @@ from verl_ext.cpu.launch import SCRATCH_VARIABLE, cpu_environment
 
 PROMPTS, POOL, MINI_BATCHES = 512, 30_000, 16
 TIMED_STEPS = 7
+EVERYTHING = ["+ext=both", "ext.prompts.enable=true", "ext.prompts.rest_below=0.02", "ext.prompts.max_rest=2"]
 
 
 def measure(options: argparse.Namespace) -> None:
@@ -28,7 +29,7 @@ def measure(options: argparse.Namespace) -> None:
 
     prompts, pool = int(PROMPTS * options.scale), int(POOL * options.scale)
     overrides = [
-        *([] if any(each.startswith("+ext=") for each in options.overrides) else ["+ext=both"]),
+        *([] if any(each.startswith("+ext=") for each in options.overrides) else EVERYTHING),
         *("ext.replay.warmup_steps=0", "ext.replay.tau_max=null", f"ext.replay.capacity={pool}"),
         *("algorithm.adv_estimator=grpo", f"actor_rollout_ref.rollout.n={GROUP}", f"data.train_batch_size={prompts}"),
         f"actor_rollout_ref.actor.ppo_mini_batch_size={max(prompts // MINI_BATCHES, 1)}",
@@ -46,7 +47,7 @@ def measure(options: argparse.Namespace) -> None:
     while len(seconds) < TIMED_STEPS:
         metrics = trainer.train_one_step()
         print(f"step {trainer.global_steps}: {metrics['ext/time_s']:.3f} s", flush=True)
-        if metrics.get("ext/replay/pool_rows", pool) == pool:
+        if metrics.get("ext/replay/pool_rows", 0) in (0, pool):
             seconds.append(metrics["ext/time_s"])
     print(f"{prompts * GROUP:,} rollouts a step, and {metrics.get('ext/replay/pool_rows', 0):,} pooled")
     print(

@@ -1,5 +1,6 @@
 """Stands in for a cluster's models, so that the driver's side of a step can run at full size on a small machine."""
 
+import itertools
 import random
 from dataclasses import asdict
 from types import SimpleNamespace
@@ -22,7 +23,7 @@ from verl_ext.integration.workers.grades import GRADE
 
 GROUP, RANKS = 8, 8
 PROMPT_TOKENS, RESPONSE_TOKENS = 200, (1800, 5800)
-_GROUPS_AT_ONCE = 64
+_GROUPS_AT_ONCE, _BATCHES_IN_AN_EPOCH = 64, 2
 
 
 @ray.remote
@@ -90,8 +91,10 @@ class ModellessTrainer(PPOTrainer):
         self.actor_rollout_wg = SimpleNamespace(
             _dispatch_info={"actor": list(range(RANKS))}, update_actor=lambda batch: {"metrics": {"mfu": [0]}}
         )
-        row = {"raw_prompt": [{"role": "user", "content": "word " * PROMPT_TOKENS}], "extra_info": {}, "index": 0}
-        self.train_dataloader = [collate_fn([row] * config.data.train_batch_size)]
+        texts = (f"{number} " + "word " * PROMPT_TOKENS for number in itertools.count())
+        rows = ({"raw_prompt": [{"role": "user", "content": text}], "extra_info": {}, "index": 0} for text in texts)
+        size = config.data.train_batch_size
+        self.train_dataloader = [collate_fn(list(itertools.islice(rows, size))) for _ in range(_BATCHES_IN_AN_EPOCH)]
         self.train_dataloader_it = None
 
     def _init_tokenizer(self) -> None:
