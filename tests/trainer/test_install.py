@@ -17,6 +17,7 @@ import pytest
 from harness.lab import kill_tree
 
 from verl_ext.choices import CHOICES, configure
+from verl_ext.config import parse_config
 
 ROOT = Path(__file__).parents[2]
 
@@ -73,7 +74,8 @@ def test_every_choice_is_found_by_stock_main_ppo_and_in_a_users_recipe(from_whee
     assert result.returncode == 0, result.stderr[-3000:]
     found = [json.loads(line) for line in re.findall("^FOUND (.*)", result.stdout, re.MULTILINE)]
     assert all(Path(module).is_relative_to(from_wheel.parents[1]) for module, _ in found)
-    assert [{**ext, "plugin": 0} for _, ext in found] == [{**configure(c).model_dump(), "plugin": 0} for c in choices]
+    settings = [parse_config({key: value for key, value in ext.items() if key != "plugin"}) for _, ext in found]
+    assert settings == [configure(choice) for choice in choices]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
