@@ -23,7 +23,7 @@ class Result(NamedTuple):
 
 
 class Results:
-    """A mapping from a prompt's key to its ``Result``, of about 140 bytes an entry."""
+    """A mapping from a prompt's key to its ``Result``, of about 133 bytes an entry."""
 
     def __init__(self, entries: Iterable[tuple[PromptKey, Result]] = ()) -> None:
         self._packed = {int(key, 16): _PACKED.pack(*result) for key, result in entries}
