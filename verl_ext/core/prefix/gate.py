@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from verl_ext.core.economy.price import UPDATE_PASSES
 from verl_ext.core.records import Group, Work
 
 PROBE_SHARE = 0.05
@@ -35,9 +36,9 @@ def sample(step: int, group: Group, work: Work) -> Sample:
     generated = cost = 0.0
     for episode in group.episodes:
         if trace := episode.trace:
-            passes = (episode.key in work.scored) + 3 * (episode.key in work.trained)
+            passes = (episode.key in work.scored) + UPDATE_PASSES * (episode.key in work.trained)
             generated += trace.tokens_generated
-            price = GENERATION_SHARE + (1 - GENERATION_SHARE) * passes / 4
+            price = GENERATION_SHARE + (1 - GENERATION_SHARE) * passes / (1 + UPDATE_PASSES)
             cost += price * (trace.tokens_replayed + trace.tokens_generated)
     return Sample(step, group.count.rate * (1 - group.count.rate) * generated, cost)
 

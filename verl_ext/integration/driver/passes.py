@@ -15,10 +15,6 @@ from verl_ext.integration.driver import storage
 from verl_ext.integration.startup.parallelism import row_multiple, trainer_gpus
 
 
-def bypasses_old_log_probs(config: DictConfig) -> bool:
-    return bool((config.algorithm.rollout_correction or {}).get("bypass_mode"))
-
-
 def pass_grid(config: DictConfig, ranks: int) -> Grid:
     """Its number of rows divides among the GPUs, so also among a reference model's ranks, however many they are."""
     parts = config.actor_rollout_ref

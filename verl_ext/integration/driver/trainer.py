@@ -25,7 +25,7 @@ from verl_ext.integration.driver.audit import FirstAppearances
 from verl_ext.integration.driver.checkpoint import Checkpointer
 from verl_ext.integration.driver.dumps import RecordedStep
 from verl_ext.integration.driver.episodes import can_trust_notes, read_episodes, without_ungraded
-from verl_ext.integration.driver.passes import Passes, bypasses_old_log_probs, pass_grid, rows_to_pass
+from verl_ext.integration.driver.passes import Passes, pass_grid, rows_to_pass
 from verl_ext.integration.driver.patching import Proxy, wrapping
 from verl_ext.integration.driver.sampler import DroppedGroups
 from verl_ext.integration.driver.store import QueueStore
@@ -158,7 +158,7 @@ class ExtTrainer(PPOTrainer):
                 keys = rows_to_pass(batch, self._selection.scored, with_loss, pass_grid(self.config, self._dp_size))
             self._passes = Passes(batch, keys)
             self._step.work.scored.update(keys)
-            if bypasses_old_log_probs(self.config) and not self.use_reference_policy:
+            if preflight.bypasses_old_log_probs(self.config) and not self.use_reference_policy:
                 self._step.work.scored.clear()
         return batch
 

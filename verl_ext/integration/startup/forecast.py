@@ -11,7 +11,7 @@ from verl_ext.core.rehearsal import rehearse
 from verl_ext.core.update.layout import Grid
 from verl_ext.core.update.pool import most_rows
 from verl_ext.integration.startup.parallelism import data_parallel_size, row_multiple
-from verl_ext.integration.startup.preflight import step_setup
+from verl_ext.integration.startup.preflight import bypasses_old_log_probs, step_setup
 
 
 def forecast_step(config: DictConfig, ext: ExtConfig) -> dict[str, str]:
@@ -51,7 +51,7 @@ def forecast_step(config: DictConfig, ext: ExtConfig) -> dict[str, str]:
 def row_bytes(config: DictConfig) -> int:
     """The tensors of a text row of full length. Ids and masks take 8 bytes a token; the rest take 4."""
     algorithm, rollout = config.algorithm, config.actor_rollout_ref.rollout
-    recomputes = not algorithm.rollout_correction.bypass_mode
+    recomputes = not bypasses_old_log_probs(config)
     has_reference = algorithm.use_kl_in_reward or config.actor_rollout_ref.actor.use_kl_loss
     floats = 4 + rollout.calculate_log_probs + recomputes + has_reference + algorithm.use_kl_in_reward
     floats += recomputes and algorithm.rollout_correction.rollout_is is not None

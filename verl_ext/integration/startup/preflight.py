@@ -97,10 +97,14 @@ def scores_decide(config: DictConfig) -> bool:
     )
 
 
+def bypasses_old_log_probs(config: DictConfig) -> bool:
+    return bool((config.algorithm.rollout_correction or {}).get("bypass_mode"))
+
+
 def passes_whole_groups(config: DictConfig) -> bool:
     """OPO's baseline weighs each rollout by its length, which rejection sampling cuts according to its log-probs."""
     correction = config.algorithm.rollout_correction or {}
-    rejects = bool(correction.get("rollout_rs")) and not correction.get("bypass_mode")
+    rejects = bool(correction.get("rollout_rs")) and not bypasses_old_log_probs(config)
     return config.algorithm.adv_estimator == "opo" and rejects
 
 
