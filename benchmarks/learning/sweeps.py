@@ -23,7 +23,7 @@ _TUNING_PATIENCE = 1.5
 
 
 def train(run: Run, new_learner: NewLearner, stock: Tokens | None) -> Outcome:
-    """A reported run goes on past the target, until it has cost what ``stock`` did at every share."""
+    """A reported run goes on past the target, until it has cost what ``stock`` did at the largest share."""
     rules, arm, learner = RULES[run.task], ARMS[run.arm], new_learner(run.seed)
     loop, spent = Loop(learner, arm, run.setting, run.seed), np.zeros(3, int)
     curve = [Point(0, round(learner.score(), 4), 0, 0, 0)]
@@ -34,8 +34,8 @@ def train(run: Run, new_learner: NewLearner, stock: Tokens | None) -> Outcome:
         if step % rules.evaluate_every == 0:
             curve.append(Point(step, round(learner.score(), 4), *spent.tolist()))
             has_arrived = results.judge(curve, rules).has_arrived
-            least = min(price(curve[-1].tokens, stock, share) for share in SHARES) if stock else 0
-            if (has_arrived or least > _TUNING_PATIENCE) if is_tuning else (has_arrived and least >= 1):
+            prices = [price(curve[-1].tokens, stock, share) if stock else 0 for share in SHARES]
+            if (has_arrived or min(prices) > _TUNING_PATIENCE) if is_tuning else (has_arrived and prices[-1] >= 1):
                 break
     return results.judge(curve, rules)._replace(curve=() if is_tuning else curve)
 
@@ -87,6 +87,9 @@ class Sweep:
 
     def tune(self, arms: Sequence[str]) -> dict[str, Setting]:
         """Stock GRPO's setting moves until no neighbour beats it. Each other arm gets one move from there."""
+        if given := self.rules.setting:
+            self._make(self._runs(STOCK, given, self.rules.tuning_seeds), None)
+            return dict.fromkeys([STOCK, *arms], given)
         centre = Setting(self.rules.rates[len(self.rules.rates) // 2], 2)
         while (better := self._best_near(centre, [STOCK], None)[STOCK]) != centre:
             centre = better
