@@ -18,6 +18,10 @@ def with_signal(run, step):
     return [row for row in rows if has_advantage(row) and len(groups[row["uid"]]) > 1]
 
 
+def age_of(row, step):
+    return step - (row["tag"]["min_global_steps"] + 1)
+
+
 def count_episodes(rows):
     return len({identity(row)[:2] for row in rows})
 
@@ -48,7 +52,7 @@ def test_replayed_rows_are_no_older_than_tau_max(run):
         for row in run.replayed(step):
             first_step, first = run.first_seen[identity(row)]
             assert first_step < step
-            ages.append(step - (first["tag"]["min_global_steps"] + 1))
+            ages.append(age_of(first, step))
         assert all(1 <= age <= run.config.ext.replay.tau_max for age in ages)
         assert run.metrics[step].get("ext/replay/age_max") == max(ages, default=None)
 
@@ -60,9 +64,8 @@ def test_the_draw_is_the_ratio_of_fresh_rollouts_with_signal(run):
         drawn, metrics = count_episodes(run.replayed(step)), run.metrics[step]
         assert metrics["ext/replay/drawn"] == drawn
         stored = {key.rsplit("_", 1)[0] for key in run.events("stored", step)[0]["tags"]}
-        pool = count_episodes(
-            row for born, row in run.first_seen.values() if born < step and row["key"].rsplit("_", 1)[0] in stored
-        )
+        held = [row for born, row in run.first_seen.values() if born < step and row["key"].rsplit("_", 1)[0] in stored]
+        pool = count_episodes(row for row in held if age_of(row, step) <= run.config.ext.replay.tau_max)
         assert drawn == (min(wanted, pool) if step > run.config.ext.replay.warmup_steps else 0)
         exact += 0 < drawn == wanted
     assert exact
@@ -106,5 +109,4 @@ def test_storage_holds_the_pool_and_unsampled_groups_and_nothing_else(run):
     for step in run.steps[1:]:
         tags = run.events("stored", step)[0]["tags"]
         kept = [key for key in tags if key.partition("_")[0] not in tags]
-        metrics = run.metrics[step - 1]
-        assert len(kept) <= metrics["ext/replay/pool_rows"] <= len(kept) + run.metrics[step]["ext/replay/evicted/age"]
+        assert len(kept) == run.metrics[step - 1]["ext/replay/pool_rows"]

@@ -45,12 +45,17 @@ def with_prefixes(batch: TensorDict, flights: Mapping[str, Request], default_age
     for row in to_rows(batch.select("uid", "agent_name", strict=False)):
         request = flights.get(row["uid"])
         jobs.append(pack_job(row.get("agent_name", default_agent), request.prefix if request else Prefix()))
-    return tu.assign_non_tensor(batch.clone(recurse=False), agent_name=AGENT_NAME, **{COLUMN: jobs})
+    return _with_columns(batch, tu.get_tensordict({COLUMN: jobs}, {"agent_name": AGENT_NAME}))
 
 
 def with_pilots(batch: TensorDict, flights: Mapping[str, Request]) -> TensorDict:
     pilots = [flights[uid].pilot if uid in flights else 0 for uid in batch.get("uid").tolist()]
-    return tu.assign_non_tensor(batch.clone(recurse=False), **{PILOT: pilots}) if any(pilots) else batch
+    return _with_columns(batch, tu.get_tensordict({PILOT: pilots})) if any(pilots) else batch
+
+
+def _with_columns(batch: TensorDict, more: TensorDict) -> TensorDict:
+    """``batch`` is left as it is. Even a shallow ``clone``, or an assignment, would copy a column cell by cell."""
+    return TensorDict({**dict(batch.items()), **dict(more.items())}, batch.batch_size)
 
 
 def require_plugin(agent_workers: list[Any]) -> None:

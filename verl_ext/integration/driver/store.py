@@ -1,7 +1,7 @@
 """The step's row store, on TransferQueue. A pooled row is the fresh row itself, so nothing about it can be lost."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -20,16 +20,18 @@ class QueueStore:
         """Those of the fresh rows in the coming update."""
         self._has_images = has_images
         self._noted: dict[str, Advantage] = {}
+        self._cleared: list[str] = []
 
-    def note_advantages(self, rows: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
-        """From keys, advantages and response masks that the driver holds anyway. It spares the next read."""
-        self._noted = {key: _advantage(advantages, mask) for key, advantages, mask in rows}
+    def note_advantages(self, keys: Sequence[str], batch: Mapping[str, torch.Tensor], wanted: Collection[str]) -> None:
+        """From the padded batch that the driver holds anyway. It spares the next read."""
+        rows = zip(keys, *_arrays(batch), strict=True)
+        self._noted = {key: _advantage(advantages, mask) for key, advantages, mask in rows if key in wanted}
 
     def advantages(self, keys: Sequence[str]) -> list[Advantage]:
         known, self._noted = self._noted, {}
         others = [key for key in keys if key not in known]
         for key, row in zip(others, storage.read(others, ["advantages", "response_mask"]), strict=True):
-            known[key] = _advantage(row["advantages"], row["response_mask"])
+            known[key] = _advantage(*_arrays(row))
         return [known[key] for key in keys]
 
     def token_ids(self, keys: Sequence[str]) -> Iterator[list[int]]:
@@ -51,9 +53,18 @@ class QueueStore:
         return storage.tags_by_key().keys()
 
     def clear(self, keys: Iterable[str]) -> None:
-        storage.clear(keys)
+        """They go with the step's own rows, because TransferQueue walks the whole pool at each deletion."""
+        self._cleared += keys
+
+    def pop_cleared(self) -> list[str]:
+        cleared, self._cleared = self._cleared, []
+        return cleared
 
 
-def _advantage(advantages: torch.Tensor, mask: torch.Tensor) -> Advantage:
-    live = advantages.float().numpy()[mask.numpy() != 0]
+def _arrays(fields: Mapping[str, torch.Tensor]) -> tuple[np.ndarray, np.ndarray]:
+    return fields["advantages"].float().numpy(), fields["response_mask"].numpy()
+
+
+def _advantage(advantages: np.ndarray, mask: np.ndarray) -> Advantage:
+    live = advantages[mask != 0]
     return Advantage(float(np.abs(live).sum()), len(live))

@@ -110,7 +110,8 @@ class ExtTrainer(PPOTrainer):
             report = self._step.finish(read_seconds(timing_raw, self.trainer_mode))
             if report.notice:
                 print(f"verl_ext: after step {self.global_steps}, {report.notice}", flush=True)
-            released = [key for key in self._fresh_batch.keys if key not in report.pooled] + report.evicted
+            released = [key for key in self._fresh_batch.keys if key not in report.pooled]
+            released += report.evicted + self._store.pop_cleared()
             released = released or [storage.put_placeholder()]  # verl's kv_clear raises if there is nothing to clear
             if self._audit:
                 self._audit.keep_only(self._step.pool.keys())
@@ -194,9 +195,7 @@ class ExtTrainer(PPOTrainer):
     def _note_advantages(self, stock: Callable, data: Any, batch_keys: list[str], **kwargs: Any) -> Any:
         data = stock(data, batch_keys=batch_keys, **kwargs)
         with self._own_time():
-            wanted = set(self._selection.keys)
-            rows = zip(batch_keys, data.batch["advantages"], data.batch["response_mask"], strict=True)
-            self._store.note_advantages(row for row in rows if row[0] in wanted)
+            self._store.note_advantages(batch_keys, data.batch, set(self._selection.keys))
         return data
 
     def _update_actor(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
@@ -218,12 +217,13 @@ class ExtTrainer(PPOTrainer):
             if self._audit:
                 self._audit.note(self._step.newcomers(plan.fresh))
                 settings |= self._audit.settings(plan.replayed, self.global_steps, self.ext.replay.tau_max)
-            with (
-                updates.padded_rows(plan, batch, like, self._store.fields, self.tokenizer.eos_token_id) as rows,
-                self._own_time(sign=-1),
-                wrapping(self, "actor_rollout_wg", partial(updates.sending, settings)),
-            ):
-                super()._update_actor(rows, metrics)
+            rows, padding = batch, []
+            if not plan.is_stock:
+                padding = storage.put_padding(plan.counts["padding"], like, self.tokenizer.eos_token_id)
+                rows = updates.padded_rows(plan, batch, padding, self._store.fields)
+        with wrapping(self, "actor_rollout_wg", partial(updates.sending, settings)):
+            super()._update_actor(rows, metrics)
+        self._store.clear(padding)
         return batch
 
     @contextmanager

@@ -1,13 +1,11 @@
 """Translates an ``UpdatePlan`` into what verl's workers are sent."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from transfer_queue import KVBatchMeta
 
 from verl_ext.core.records import UpdatePlan
-from verl_ext.integration.driver import storage
 from verl_ext.integration.driver.patching import Proxy
 from verl_ext.integration.rows import episode_name, split_key
 from verl_ext.integration.workers.loss import REPLAYED_UIDS
@@ -49,16 +47,8 @@ def _thinning(plan: UpdatePlan, mini_batches: int) -> Thinning | None:
     return Thinning(weights, tokens, kept_share=sum(map(bool, plan.places)) / (rows * mini_batches))
 
 
-@contextmanager
-def padded_rows(
-    plan: UpdatePlan, batch: KVBatchMeta, like: str, fields: Collection[str], eos_token_id: int
-) -> Iterator[KVBatchMeta]:
-    """The rows to train on in place of ``batch``. Their padding has the fields of row ``like``."""
-    if plan.is_stock:
-        yield batch
-        return
-    padding = storage.put_padding(plan.counts["padding"], like, eos_token_id)
+def padded_rows(plan: UpdatePlan, batch: KVBatchMeta, padding: Iterable[str], fields: Collection[str]) -> KVBatchMeta:
+    """The rows to train on in place of ``batch``."""
     spare = iter(padding)
     keys = [key or next(spare) for key in plan.places]
-    yield KVBatchMeta(keys, [{} for _ in keys], batch.partition_id, list(fields), batch.extra_info)
-    storage.clear(padding)
+    return KVBatchMeta(keys, [{} for _ in keys], batch.partition_id, list(fields), batch.extra_info)
