@@ -5,7 +5,8 @@ python benchmarks/bench_cost.py --scale 0.1     # a tenth of each
 python benchmarks/bench_cost.py +ext=thin_gate_decay
 
 There is no model. verl's own step runs with the plugin's overrides, on made-up rows that another process stores, and
-the time is the plugin's own ``ext/time_s``. The full size needs about 14 GiB of memory.
+the times are the plugin's own ``ext/time_s`` and the deletion with which verl ends a step, which takes the plugin's
+evicted rows too. The full size needs about 16 GiB of memory.
 """
 
 import argparse
@@ -41,18 +42,19 @@ def measure(options: argparse.Namespace) -> None:
         config = hydra.compose("ppo_trainer", overrides)
     ray.init(address="local", num_cpus=16, include_dashboard=False, object_store_memory=1 << 27)
     tq.init(config.transfer_queue)
-    trainer, seconds = ModellessTrainer(config), []
+    trainer, timed = ModellessTrainer(config), []
     trainer._init_tokenizer()
     trainer.fit(Workers())
-    while len(seconds) < TIMED_STEPS:
+    while len(timed) < TIMED_STEPS:
         metrics = trainer.train_one_step()
         print(f"step {trainer.global_steps}: {metrics['ext/time_s']:.3f} s", flush=True)
         if metrics.get("ext/replay/pool_rows", 0) in (0, pool):
-            seconds.append(metrics["ext/time_s"])
+            timed.append(metrics)
     print(f"{prompts * GROUP:,} rollouts a step, and {metrics.get('ext/replay/pool_rows', 0):,} pooled")
-    print(
-        f"median of {TIMED_STEPS} steps: {statistics.median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f})"
-    )
+    for name in ("ext/time_s", "deletion_s"):
+        seconds = [each[name] for each in timed]
+        spread = f"{min(seconds):.3f} to {max(seconds):.3f}"
+        print(f"{name}, median of {TIMED_STEPS} steps: {statistics.median(seconds):.3f} s ({spread})")
 
 
 def main() -> None:

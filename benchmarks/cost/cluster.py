@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
@@ -106,8 +107,10 @@ class ModellessTrainer(PPOTrainer):
     def train_one_step(self) -> dict[str, float]:
         self.global_steps += 1
         metrics: dict[str, float] = {}
-        tq.kv_clear(self.step(metrics, {}).keys, "train")
-        return metrics
+        released = self.step(metrics, {}).keys
+        start = time.perf_counter()
+        tq.kv_clear(released, "train")
+        return metrics | {"deletion_s": time.perf_counter() - start}
 
     def _compute_old_log_prob(self, batch: tq.KVBatchMeta, metrics: dict) -> tq.KVBatchMeta:
         return batch
