@@ -100,17 +100,19 @@ class Loop:
         size = len(plan.places) // self.mini_batches
         for first in range(0, len(plan.places), size):
             self._optimizer.zero_grad(set_to_none=False)
-            if keys := [key for key in plan.places[first : first + size] if key]:
-                self._loss(keys, plan).backward()
+            samples = {key: self._store.rows[key].payload for key in plan.places[first : first + size] if key}
+            tokens = plan.denominator.tokens or sum(len(each.live) for each in samples.values())
+            # A row without an advantage is paid for and counted, but its gradient is 0 and need not be computed.
+            if samples := {key: each for key, each in samples.items() if each.advantage}:
+                (self._summed_loss(samples, plan) / tokens).backward()
             torch.nn.utils.clip_grad_norm_(self._parameters, 1.0, foreach=True)
             self._optimizer.step()
 
-    def _loss(self, keys: list[str], plan: UpdatePlan) -> torch.Tensor:
+    def _summed_loss(self, by_key: dict[str, Sample], plan: UpdatePlan) -> torch.Tensor:
         """This loss is linear in the advantage, so that carries a row's weight."""
-        samples = [self._store.rows[key].payload for key in keys]
+        samples = list(by_key.values())
         log_probs = self.learner.log_probs(samples)
         old = torch.from_numpy(np.concatenate([each.log_probs for each in samples])).to(log_probs)
-        by_row = [each.advantage * plan.weights.get(key, 1) for key, each in zip(keys, samples, strict=True)]
+        by_row = [each.advantage * plan.weights.get(key, 1) for key, each in by_key.items()]
         advantage = torch.from_numpy(np.repeat(by_row, [len(each.live) for each in samples])).to(log_probs)
-        losses = token_losses((log_probs - old).clamp(-20, 20).exp(), advantage)
-        return losses.sum() / (plan.denominator.tokens or len(losses))
+        return token_losses((log_probs - old).clamp(-20, 20).exp(), advantage).sum()

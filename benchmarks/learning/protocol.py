@@ -28,6 +28,8 @@ class Rules(NamedTuple):
     """How many neighbouring scores are averaged before they are held against the target."""
     setting: Setting | None = None
     """Stock GRPO's best, which every arm takes, on a task that is too slow to tune each arm on."""
+    unscored_steps: tuple[int, ...] = ()
+    """Early steps, far from the target, at which a slow evaluation is left out."""
 
 
 _RATES = (3e-4, 4.2e-4, 6e-4, 8.5e-4, 1.2e-3, 1.7e-3, 2.4e-3, 3.4e-3, 4.8e-3)
@@ -37,5 +39,5 @@ RULES = {
     "chains": Rules(0.58, 4, 480, _RATES, range(8), range(100, 116)),
     # Its target is nine tenths of the gain that stock GRPO's best setting makes in 48 steps on the tuning seeds, by
     # the mean of the last four scores, rounded down to a whole percent.
-    "words": Rules(0.56, 2, 96, (5e-6, 1e-5, 2e-5, 4e-5), range(2), range(100, 103), 3, Setting(1e-5, 4)),
+    "words": Rules(0.56, 2, 96, (5e-6, 1e-5, 2e-5, 4e-5), range(2), range(100, 103), 3, Setting(1e-5, 4), (2, 4, 8)),
 }

@@ -31,7 +31,7 @@ def train(run: Run, new_learner: NewLearner, stock: Tokens | None) -> Outcome:
     for step in range(1, rules.most_steps + 1):
         metrics = loop.step(step)
         spent += [metrics[f"ext/tokens/{name}"] for name in Tokens._fields]
-        if step % rules.evaluate_every == 0:
+        if step % rules.evaluate_every == 0 and step not in rules.unscored_steps:
             curve.append(Point(step, round(learner.score(), 4), *spent.tolist()))
             has_arrived = results.judge(curve, rules).has_arrived
             prices = [price(curve[-1].tokens, stock, share) if stock else 0 for share in SHARES]

@@ -1,7 +1,8 @@
 """``words``: SmolLM2-135M-Instruct on the word problems of examples/word_problems.py. It uses a GPU if there is one.
 
 A reply passes if it ends by itself, and its last number is the answer. The model reads a batch as one prefix tree, in
-which the worked examples, each question and each distinct reply stand once.
+which the worked examples, each question and each distinct reply stand once. Its weights are in fp32 and its products
+in bf16, which is quick on a CPU only if that has bf16 instructions.
 """
 
 import functools
@@ -43,8 +44,9 @@ def _load(folder: Path, model: str) -> tuple[Any, list[list[int]], list[int], in
 
 
 class Words:
-    def __init__(self, folder: Path, seed: int, model: str = MODEL) -> None:
+    def __init__(self, folder: Path, seed: int, model: str = MODEL, in_bf16: bool = True) -> None:
         """``folder`` has the train.jsonl and test.jsonl that examples/word_problems.py writes."""
+        self._in_bf16 = in_bf16
         device = "cuda" if torch.cuda.is_available() else "cpu"
         torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for every new length
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device)
@@ -54,7 +56,7 @@ class Words:
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         device = self.model.device
-        with device, torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with device, torch.autocast(device.type, torch.bfloat16, enabled=self._in_bf16):
             yield
 
     @torch.no_grad()

@@ -63,7 +63,7 @@ def test_the_advantages_and_the_loss_are_verls():
 def words(tmp_path, tiny_model):
     for side, problems in (("train", ["1+2", "30+4"]), ("test", ["5"])):
         (tmp_path / f"{side}.jsonl").write_text("\n".join(json.dumps({"problem": p, "answer": 3}) for p in problems))
-    return Words(tmp_path, 0, str(tiny_model))
+    return Words(tmp_path, 0, str(tiny_model), in_bf16=False)
 
 
 @pytest.mark.parametrize("task", ["sums", "chains", "words"])

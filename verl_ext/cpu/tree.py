@@ -8,7 +8,8 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 _PLAIN_ATTENTION = {"llama", "qwen2", "qwen3"}
-_BLOCK_NODES = 64
+_BLOCK_NODES, _LATER_BLOCK_NODES = 64, 16
+"""Nodes that are added later each end another reply, and share fewer ancestors than neighbours in a text do."""
 
 
 class TokenTree:
@@ -55,7 +56,7 @@ class TokenTree:
             "input_ids": torch.tensor([self._tokens[start:]]),
             "position_ids": (paths != self.ROOT).sum(1)[None] - 1,
             "attention_mask": torch.empty(1, 1, 0, 0),  # transformers builds no mask where it is given a 4-D one
-            "tree_blocks": [_Block(part) for part in paths.split(_BLOCK_NODES)],
+            "tree_blocks": [_Block(part) for part in paths.split(_LATER_BLOCK_NODES if start else _BLOCK_NODES)],
         }
 
 
@@ -89,7 +90,7 @@ def _attention(
             scale=kwargs["scaling"],
             enable_gqa=True,
         ).transpose(1, 2)
-        for queries, block in zip(query.split(_BLOCK_NODES, dim=2), tree_blocks, strict=True)
+        for queries, block in zip(query.split(len(tree_blocks[0].mask), dim=2), tree_blocks, strict=True)
     ]
     return torch.cat(outputs, dim=1), None
 
