@@ -51,7 +51,7 @@ MAIN_ARMS = {
     "thin": Arm(CHOICES["thin"]),
     "both": Arm(_REPLAY | _PREFIX),
 }
-"""These run on every task, and the others on ``chains``."""
+"""These make the main table, and the others run on ``chains``."""
 ARMS = MAIN_ARMS | {
     "whole": Arm(_SKIP | _WHOLE),
     "replay": Arm(_REPLAY),

@@ -67,7 +67,8 @@ def _plot(tasks: dict[str, Reported], path: Path) -> None:
             if len(scores := reported.scores(arm, max(SHARES), times)):
                 axes.plot(times, scores.mean(0), label=arm, color=colour)
         axes.axhline(reported.rules.target, color="grey", linestyle=":")
-        axes.set(title=task, xlabel="priced time, over stock GRPO's to the target")
+        axes.set_title(task)
+    figure.supxlabel("priced time, over stock GRPO's to the target", fontsize="medium")
     figure.axes[0].set_ylabel("held-out pass rate")
     figure.axes[0].legend(loc="lower right")
     figure.savefig(path, dpi=90)
@@ -79,7 +80,7 @@ def show(folder: Path, plot: Path) -> None:
     shares = [f"At {share:.0%}" for share in SHARES]
     rows = []
     for task, reported in tasks.items():
-        for arm in ("auto", *peers):
+        for arm in ("auto", *(arm for arm in peers if arm in reported.runs)):
             cells = [reported.speed_up(arm, share) for share in SHARES]
             rows += [
                 [f"`{task}`" * (arm == "auto"), f"`{arm}`", *cells, reported.score_at_equal_time(arm, max(SHARES))]
@@ -88,7 +89,6 @@ def show(folder: Path, plot: Path) -> None:
     _print(["Task", "Arm", *shares, "Score at equal time"], rows)
     for task, reported in tasks.items():
         others = [arm for arm in ARMS if arm in reported.runs and arm not in MAIN_ARMS]
-        _print(
-            [f"On `{task}`", *shares], ([f"`{arm}`", *(reported.speed_up(arm, s) for s in SHARES)] for arm in others)
-        )
+        if rows := [[f"`{arm}`", *(reported.speed_up(arm, share) for share in SHARES)] for arm in others]:
+            _print([f"On `{task}`", *shares], rows)
     _plot(tasks, plot)

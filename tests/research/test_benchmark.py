@@ -1,11 +1,12 @@
 """The learning benchmark's own parts. Its figures come from running it, not from here."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from learning import loop, protocol, results, sweeps
+from learning import loop, protocol, results, sweeps, tables
 from learning.arms import ARMS, auto_at
 from learning.chains import Chains
 from learning.policy import Policy, new_model
@@ -152,3 +153,11 @@ def test_the_arm_that_stands_for_auto_has_autos_choices_at_that_share(share):
         return Auto(ext).settings().model_dump(exclude={"auto", "name"})
 
     assert choices(ARMS[auto_at(share)].config(0)) == choices(configure("auto", {"auto.generation_share": share}))
+
+
+def test_the_manual_has_the_main_table_that_the_committed_runs_give(tmp_path, capsys):
+    root = Path(__file__).parents[2]
+    tables.show(root / "benchmarks" / "results", tmp_path / "plot.png")
+    main_table = capsys.readouterr().out.split("\n\n")[0]
+    assert all(f"| `{task}` | `auto` |" in main_table for task in RULES)
+    assert f"\n\n{main_table}\n\n" in (root / "docs" / "benchmarks.md").read_text()
