@@ -39,6 +39,18 @@ def _demo(options: argparse.Namespace) -> None:
     run_demo(options.out, options.steps)
 
 
+def _init(options: argparse.Namespace) -> None:
+    from verl_ext.workspace import write_workspace
+
+    print(write_workspace(options.folder))
+
+
+def _export(options: argparse.Namespace) -> None:
+    from verl_ext.integration.export import export
+
+    print(export(options.run_folder, options.out, options.step))
+
+
 def _train(options: argparse.Namespace) -> int:
     if not options.cpu:
         os.execv(sys.executable, [*MAIN_PPO, *options.overrides])
@@ -155,6 +167,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, default=Path("verl-ext-demo"), help="folder for results (%(default)s)")
     add("--steps", type=_positive, default=12, help="training steps (%(default)s)")
 
+    add = command("init", _init, "write the recipes and the Slurm launcher into a folder")
+    add("folder", metavar="DIR", type=Path, help="it gets recipes/ and scripts/slurm.sh")
+
     command("train", _train, "run stock verl.trainer.main_ppo", "OVERRIDES...")
     command("check", _check, "run the start-up checks alone, and show what a step will contain", "OVERRIDES...")
 
@@ -181,6 +196,11 @@ def _parser() -> argparse.ArgumentParser:
     add("suite", metavar="PARQUET", nargs="+", help="benchmarks made by verl-ext prepare")
     add("-k", type=_positive, help="samples for each problem (the recipe's, or else 8)")
     add("--out", type=Path, default=Path("verl-ext-eval"), help="folder for results (%(default)s)")
+
+    add = command("export", _export, "write a checkpoint's weights as a Hugging Face folder")
+    add("run_folder", metavar="RUN", type=Path, help="the run's trainer.default_local_dir, or one checkpoint in it")
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
+    add("--step", default="last", metavar="last|best|N", help="best goes by validation (%(default)s)")
 
     add = command("report", _report, "say whether an arm learned sooner, from file, console, TensorBoard or W&B logs")
     add("runs", metavar="[NAME=]RUN", nargs="+", help="a log, or a folder of logs; runs of one name are seeds")

@@ -128,6 +128,9 @@ class SweConfig(_Section):
     max_memory_gb: float = Field(default=16, gt=0, description="Memory of one command, or of the tests.")
     max_processes: int = Field(default=1024, ge=32, description="Processes of one command, or of the tests.")
     max_disk_gb: float = Field(default=10, gt=0, description="What a sandbox may write, on top of its base.")
+    max_node_share: float = Field(
+        default=0.5, gt=0, le=1, description="Share of a node's memory, and of its scratch disk, for all sandboxes."
+    )
     overlay: bool = Field(default=True, description="Share a read-only base where possible; false copies it.")
     max_parallel_commands: int = Field(default=16, ge=1, description="Commands at once in one agent worker.")
     clone_prefix: bool = Field(default=True, description="Execute a prefix once, and copy the result for its group.")
