@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 COSTLY_FOLDERS = ("trainer", "agents", "cluster", "research")
+APPTAINER = Path(__file__).parents[1] / "build/apptainer/bin"
+"""Where scripts/dev_setup.sh installs it."""
 
 
 def pytest_addoption(parser):
@@ -16,6 +19,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["PATH"] += f"{os.pathsep}{APPTAINER}"
     config.addinivalue_line("markers", "slow: runs only with --slow")
     config.addinivalue_line("markers", "not_quick: left out by --quick, though its folder is not")
 

@@ -14,12 +14,11 @@ from verl_ext.cli import main
 @pytest.fixture(scope="session")
 def apptainer_image(tmp_path_factory):
     if shutil.which("apptainer") is None:
-        pytest.skip("apptainer is not installed")
+        pytest.skip("needs Apptainer, which scripts/dev_setup.sh installs if it finds micromamba or conda")
     root = tmp_path_factory.mktemp("image")
     images.make_root(root)
     trial = subprocess.run(["apptainer", "exec", "--userns", root, "true"], capture_output=True, text=True)
-    if trial.returncode:
-        pytest.skip(f"apptainer does not start here: {trial.stderr}")
+    assert not trial.returncode, f"apptainer does not start here: {trial.stderr}"
     return str(root)
 
 
