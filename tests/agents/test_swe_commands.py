@@ -5,11 +5,14 @@ import gzip
 import hashlib
 import io
 import json
+import os
 import platform
+import pwd
 import tarfile
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pyarrow.parquet
 import pytest
@@ -37,6 +40,13 @@ def test_verify_writes_out_only_the_tasks_that_behave(swe, tmp_path):
     assert status == 0 and "Wrote 2 of 5 tasks" in said and "1 of those kept have no patch" in said
     given, kept = (pyarrow.parquet.read_table(tmp_path / f"tasks{end}.parquet") for end in ("", "-verified"))
     assert kept == given.take([1, 4])
+
+
+def test_verify_names_a_missing_program(swe, tmp_path, monkeypatch):
+    rows = [repos.make_task(tmp_path, name).model_dump() for name in ("median", "tags")]
+    monkeypatch.setenv("PATH", str(tmp_path))
+    status, _, said = swe("verify", rows)
+    assert status == 1 and "2 x bwrap is not on PATH. Install bubblewrap" in said
 
 
 def test_a_task_as_the_last_release_stored_it_is_graded_and_a_broken_one_is_named(tmp_path, capsys):
@@ -119,7 +129,10 @@ def registry():
 def test_pull_logs_in_tries_again_and_goes_on_where_it_stopped(swe, registry, tmp_path, monkeypatch):
     monkeypatch.setattr("verl_ext.tasks.swe.commands._FIRST_WAIT_SECONDS", 0)
     login = {"APPTAINER_DOCKER_USERNAME": "me", "APPTAINER_DOCKER_PASSWORD": "word", "APPTAINER_NOHTTPS": "true"}
-    for name, value in {**login, "HOME": str(tmp_path), "APPTAINER_CACHEDIR": str(tmp_path / "cache")}.items():
+    monkeypatch.delenv("APPTAINER_CACHEDIR", raising=False)
+    caches = [Path(home, ".apptainer/cache") for home in (tmp_path, pwd.getpwuid(os.getuid()).pw_dir)]
+    cached = {path for cache in caches for path in cache.rglob("*")}
+    for name, value in {**login, "HOME": str(tmp_path)}.items():
         monkeypatch.setenv(name, value)
     host, folder = f"127.0.0.1:{registry.server_port}", tmp_path / "images"
     task = {"test_script": "true", "expected": {"test": "PASSED"}}
@@ -136,3 +149,4 @@ def test_pull_logs_in_tries_again_and_goes_on_where_it_stopped(swe, registry, tm
     status, _, said = swe("pull", rows, f"ext.swe.image_dir={folder}")
     assert status == 0 and "one:1 was there already" in said and "two:1 was fetched" in said
     assert "one" not in registry.asked and len(list(folder.iterdir())) == 2
+    assert {path for cache in caches for path in cache.rglob("*")} == cached

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -130,8 +131,11 @@ def verify(path: Path, out: Path | None, config: SweConfig, limit: int | None, j
     empty = {"kept": False, **dict.fromkeys(("fix", "no_fix", "reason", "source"))}
     lines = _each_task(file, config, work, empty, limit, jobs)
     kept = [line for line in lines if line["kept"]]
+    if errors := Counter(line["error"] for line in lines if line["error"]):
+        _say(f"{errors.total()} could not be graded. The commonest causes:")
+        for error, count in errors.most_common(3):
+            _say(f"  {count} x {error}")
     notes = {
-        "could not be graded": sum(bool(line["error"]) for line in lines),
         "passed without a fix": sum(line["no_fix"] == 1 for line in lines),
         "failed with their own fix (tests that need the network do)": sum(line["fix"] == 0 for line in lines),
         "of those kept have no patch, so only their failing was checked": sum(line["fix"] is None for line in kept),
@@ -181,7 +185,8 @@ def pull(path: Path, retries: int, config: SweConfig, limit: int | None, jobs: i
         return
     if not shutil.which(program := programs.pop()):
         raise ExtError(f"{program} is not on PATH. Install it, or set ext.swe.backend.")
-    failures = 0
+    failures, place = 0, "Docker" if program == "docker" else images.image_path("any", config).parent
+    _say(f"Missing images are fetched into {place}.")
     with closing(_in_order(run, tasks.values(), jobs)) as results:  # type: ignore[type-var]
         for number, (text, is_there) in enumerate(results, 1):
             _say(f"[{number}/{len(tasks)}] {text}")
@@ -192,5 +197,4 @@ def pull(path: Path, retries: int, config: SweConfig, limit: int | None, jobs: i
             f"{failures} of {len(tasks)} images are missing. The same command goes on with those. If the registry "
             f"limits or refuses you, log in with: {login}"
         )
-    place = "Docker" if program == "docker" else images.image_path("any", config).parent
     print(f"All {len(tasks)} images are ready. Those that were fetched are in {place}.")

@@ -40,7 +40,8 @@ def pull_sif(image: str, config: SweConfig, seconds: float | None = None) -> Non
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if not path.exists():
                 source = image if "://" in image else f"docker://{image}"
-                variables = {"APPTAINER_TMPDIR": str(scratch.path), **os.environ}
+                # By default Apptainer would keep every layer in the home folder, a second copy of each image.
+                variables = dict.fromkeys(("APPTAINER_TMPDIR", "APPTAINER_CACHEDIR"), str(scratch.path)) | os.environ
                 try:
                     _fetch(
                         image, ["apptainer", "--quiet", "build", "--force", str(partial), source], seconds, variables

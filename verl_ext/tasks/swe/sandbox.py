@@ -47,7 +47,10 @@ class Sandbox(ABC):
 
     def __init__(self, task: SweTask, config: SweConfig) -> None:
         if shutil.which(self.program) is None:
-            raise SandboxError(f"{self.program} is not on PATH. Install it on every node, or set ext.swe.backend.")
+            package = type(self).__name__.lower()
+            raise SandboxError(
+                f"{self.program} is not on PATH. Install {package} on every node, or set ext.swe.backend."
+            )
         self.task, self.config = task, config
         self.on_close = ExitStack()
         with self.starting():
