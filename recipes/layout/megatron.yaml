@@ -10,6 +10,7 @@ actor_rollout_ref:
       tensor_model_parallel_size: ${parallel.tensor}
       pipeline_model_parallel_size: ${parallel.pipeline}
       context_parallel_size: ${parallel.context}
+      seed: ${seed} # the reference model takes this too
       param_offload: true
       optimizer_offload: true
       override_transformer_config:
@@ -19,3 +20,7 @@ actor_rollout_ref:
   rollout:
     tensor_model_parallel_size: ${parallel.rollout}
     gpu_memory_utilization: 0.7
+
+critic:
+  megatron:
+    seed: ${seed}

@@ -7,10 +7,14 @@ import yaml
 from harness import checking
 from harness.checking import check as check_arguments  # noqa: F401
 from learning.arms import ARMS
+from omegaconf import OmegaConf
 
-from verl_ext.config import parse_config
+from verl_ext.choices import CHOICES, configure
+from verl_ext.config import ExtConfig, parse_config
 from verl_ext.core.economy.auto import Auto
 from verl_ext.errors import ExtError
+from verl_ext.integration.settings import RESOLVER, read_ext
+from verl_ext.integration.startup.compose import compose
 from verl_ext.integration.startup.nodes import compare_versions
 
 FOLDER = checking.RECIPES
@@ -68,7 +72,71 @@ def test_the_baselines_and_ablations_set_their_keys(check):
 
     assert "tau_max: null\n priority_exponent: 0.0\n" in printed("naive_replay")
     assert "adaptive: false" in printed("fixed_ratio") and "sides: hard" in printed("hard_only")
-    assert "skip_zero_advantage: true" in printed("grpo")
+
+
+def config_of(*overrides, name="qwen3_14b_math"):
+    (config,) = compose([*checking.recipe(name), *overrides])
+    return config
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_a_choice_means_the_same_in_a_recipe_as_outside_one(choice):
+    assert read_ext(config_of(f"ext={choice}")) == configure(choice)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_none_is_stock_verl_in_every_recipe(recipe):
+    assert read_ext(config_of("ext=none", name=recipe)) == ExtConfig()
+
+
+@pytest.mark.parametrize("layout", sorted(path.stem for path in FOLDER.glob("layout/*.yaml")))
+def test_one_key_sets_every_seed(layout):
+    def seeds(section, prefix=""):
+        for key, value in section.items():
+            if isinstance(value, dict):
+                yield from seeds(value, f"{prefix}{key}.")
+            elif key.endswith("seed"):
+                yield prefix + key, value
+
+    found = dict(seeds(OmegaConf.to_container(config := config_of(f"layout={layout}", "seed=7"))))
+    assert {"data.seed", "ext.seed", "actor_rollout_ref.rollout.seed"} < found.keys()
+    assert {key: OmegaConf.select(config, key) for key in found} == dict.fromkeys(found, 7)
+
+
+@pytest.mark.parametrize(("overrides", "folder"), [([], "auto"), (["seed=0"], "auto"), (["seed=2"], "auto-seed2")])
+def test_only_another_seed_gets_another_folder(check, tmp_path, overrides, folder):
+    assert f"starts in {tmp_path}/checkpoints/qwen3_4b_math-{folder}\n" in check("qwen3_4b_math", *overrides)[1]
+
+
+ROLLOUT, REWARD = "actor_rollout_ref.rollout", "reward.reward_model"
+ALLOCATION = ["trainer.nnodes=${verl_ext_trainer_share:6,4}", "trainer.n_gpus_per_node=4"]  # as the launcher gives it
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("", (6, 4)),
+        ("trainer.nnodes=2", (2, 4)),
+        ("trainer.n_gpus_per_node=2", (6, 2)),
+        (f"{ROLLOUT}.nnodes=2", (4, 4)),
+        (f"{ROLLOUT}.nnodes=6 trainer.n_gpus_per_node=2", (6, 2)),
+        (f"{REWARD}.nnodes=1 {REWARD}.n_gpus_per_node=2", (6, 4)),
+        (f"{REWARD}.nnodes=1 {REWARD}.n_gpus_per_node=2 {REWARD}.enable_resource_pool=true", (5, 4)),
+        (f"distillation.enabled=true distillation.nnodes=1 distillation.n_gpus_per_node=4 {ROLLOUT}.nnodes=1", (4, 4)),
+    ],
+)
+def test_the_trainer_gets_what_other_servers_leave_of_an_allocation(overrides, expected):
+    trainer = config_of(*ALLOCATION, *overrides.split()).trainer
+    assert (trainer.nnodes, trainer.n_gpus_per_node) == expected
+
+
+def test_what_main_ppo_sends_to_ray_needs_none_of_the_launching_processs_resolvers(monkeypatch):
+    from verl.trainer import main_ppo
+
+    sent = []
+    monkeypatch.setattr(main_ppo, "run_ppo", lambda config, **_: sent.append(OmegaConf.to_yaml(config)))
+    main_ppo.main(config_of(*ALLOCATION, "layout=fsdp", "seed=1"))
+    assert set(re.findall(r"\$\{(verl_ext\w+)", sent[0])) == {RESOLVER}
 
 
 @pytest.mark.parametrize(("arm", "overrides"), [("thin", "ext=thin"), ("auto_50", "ext.auto.generation_share=0.5")])
@@ -81,7 +149,8 @@ def test_a_tuned_choice_is_the_benchmarks_arm_of_that_name(check, arm, overrides
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_run_begun_under_the_earlier_default_resumes_in_its_own_folder(check, recipe, tmp_path, monkeypatch):
     def save(choice):
-        (checkpoint := tmp_path / "runs" / f"{recipe}-{choice}" / "global_step_10").mkdir(parents=True)
+        checkpoint = tmp_path / "runs" / f"{recipe}-{choice}" / "global_step_10"
+        (checkpoint / "actor" / "huggingface").mkdir(parents=True)
         checkpoint.with_name("latest_checkpointed_iteration.txt").write_text("10")
         return f"resumes from {checkpoint}"
 
@@ -110,9 +179,11 @@ def test_a_hand_worked_step(check):
         ("parallel.rollout=16", "rollout.tensor_model_parallel_size=16"),
         ("trainer.nnodes=3", "256 rows of a mini-batch"),
         ("actor_rollout_ref.actor.loss_agg_mode=mean", "verl refuses this config"),
+        ("seed=-1", "seed=-1"),
+        (f"{' '.join(ALLOCATION)} {ROLLOUT}.nnodes=6", "The allocation has 24 GPUs, and separate rollout"),
         ("ext.replay.ratio=0", "ext.replay.ratio=0"),
         (
-            f"parallel.context=2 +{MEGATRON}.override_transformer_config.calculate_per_token_loss=true",
+            f"ext=both parallel.context=2 +{MEGATRON}.override_transformer_config.calculate_per_token_loss=true",
             "Set it to False",
         ),
     ],

@@ -1,7 +1,11 @@
 """The launcher against stand-ins for Slurm, Ray and the trainer. ``test_real_slurm`` runs the real ones."""
 
+import contextlib
 import json
 import os
+import re
+import resource
+import shlex
 import signal
 import socket
 import subprocess
@@ -14,20 +18,26 @@ import pytest
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "slurm.sh"
 ARGUMENTS = ["--config-name", "x", "a=two words", "b='[1, 2]'", "c=$(touch injected)", "d=*", "key=hunter2"]
+SIZES = ["trainer.nnodes=${verl_ext_trainer_share:3,4}", "trainer.n_gpus_per_node=4"]
 
 STAND_IN = """
-import json, os, socket, sys, time
+import json, os, resource, socket, sys, time
 name, arguments, env = os.path.basename(sys.argv[0]), sys.argv[1:], os.environ
 with open("calls", "a") as file:
     print(json.dumps([name, env.get("HOST"), *arguments]), file=file)
 if name == "scontrol" and arguments[1] == "job":
     print("JobId=7 JobName=verl-ext\\n   JobState=" + env.get("JOB_STATE", "RUNNING Reason=None"), "Dependency=(null)")
+elif name == "scontrol" and arguments[0] == "requeue":
+    sys.exit("NO_REQUEUE" in env)
 elif name == "scontrol":
-    print({"hostnames": "n1\\nn2\\nn3", "node": "NodeName=n1 NodeAddr=127.0.0.1 Port=1"}.get(arguments[1], ""))
+    node = "NodeName=n1 NodeAddr=127.0.0.1 Port=1\\n   State=" + env.get("NODE_STATE", "ALLOCATED")
+    print({"hostnames": "n1\\nn2\\nn3", "node": node}[arguments[1]])
 elif name == "srun":
     host = next((each for each in arguments if each.startswith("--nodelist=")), "=all").partition("=")[2]
     command = arguments[next(i for i, each in enumerate(arguments) if each[0] != "-") :]
-    os.execvpe(command[0], command, {**env, **json.loads(env.get("STEP_VARIABLES", "{}")), "HOST": host})
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    variables = json.loads(env.get("STEP_VARIABLES", '{"SLURM_GPUS_ON_NODE": "4"}'))
+    os.execvpe(command[0], command, {**env, **variables, "HOST": host})
 elif name == "apptainer":
     command = arguments[arguments.index("image.sif") + 1 :]
     os.execvp(command[0], command)
@@ -35,7 +45,7 @@ elif name == "enroot":
     sys.exit("ENROOT_DATA_PATH" in env and open("wrong store", "w"))
 elif name == "ray":
     with open("variables-" + env["HOST"], "w") as file:
-        json.dump(dict(env), file)
+        json.dump({**env, "open files": resource.getrlimit(resource.RLIMIT_NOFILE)[0]}, file)
     if env.get("RAY_DIES") == env["HOST"]:
         sys.exit(9)
     if "--head" in arguments and not env.get("HEAD_HANGS"):
@@ -45,6 +55,10 @@ elif name == "ray":
         socket.create_connection(("127.0.0.1", int(env["VERL_EXT_PORT"])))  # fails if the head was not waited for
     time.sleep(60)
 elif arguments[0] == "check":
+    if env.get("WARNED_IN_CHECK"):
+        open("training", "w").close()
+        while not os.path.exists("signalled"):
+            time.sleep(0.05)
     sys.exit(int(env.get("CHECK_STATUS", 0)))
 elif env.get("KILLED"):  # its step outlasts the warning
     if env["KILLED"] == "after a save":
@@ -60,6 +74,8 @@ elif env.get("TRAINS_UNTIL_STOPPED"):
     if env["TRAINS_UNTIL_STOPPED"] == "with steps left":
         open(env["VERL_EXT_STOP_FILE"] + ".seen", "w").close()
 else:
+    if env.get("SAVES"):
+        open(env["VERL_EXT_STOP_FILE"] + ".saved", "w").close()
     sys.exit(int(env.get("TRAIN_STATUS", 0)))
 """
 
@@ -90,7 +106,11 @@ def launch(tmp_path):
         while signals and job.poll() is None and not (tmp_path / "training").exists():
             time.sleep(0.05)
         for each in signals:
+            steps = psutil.Process(job.pid).children(recursive=True) if each == signal.SIGKILL else []
             job.send_signal(each)
+            for step in steps:  # the node is lost
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    step.kill()
             while job.poll() is None and f"Got {each.name[3:]}" not in (tmp_path / "log").read_text():
                 time.sleep(0.05)
         (tmp_path / "signalled").touch()
@@ -102,7 +122,7 @@ def launch(tmp_path):
         while left := [each for each in left if is_alive(each)]:
             assert time.monotonic() < deadline, left
             time.sleep(0.05)
-        assert "hunter2" not in output and not list(tmp_path.glob(".verl-ext-stop*"))
+        assert "hunter2" not in output and (status == -signal.SIGKILL or not list(tmp_path.glob(".verl-ext-stop*")))
         calls = (tmp_path / "calls").read_text().splitlines() if (tmp_path / "calls").exists() else []
         return status, output, list(map(json.loads, calls))
 
@@ -119,7 +139,7 @@ def test_each_host_starts_once_and_the_arguments_arrive_intact(launch, runtime, 
         ("n3", False),
     ]
     assert [call[1:] for call in calls if call[0] == "verl-ext"] == [
-        ["n1", step, *ARGUMENTS] for step in ("check", "train")
+        ["n1", step, *SIZES, *ARGUMENTS] for step in ("check", "train")
     ]
     for call in (call for call in calls if call[0] == "srun" and {"ray", "verl-ext"} & set(call)):
         assert ("apptainer" in call, "--container-image=image.sif" in call) == (
@@ -141,17 +161,30 @@ def test_the_sites_apptainer_is_mounted_and_on_the_path_of_every_node(launch, tm
 
 
 @pytest.mark.parametrize(
-    ("variables", "expected", "message"),
+    ("variables", "message"),
     [
-        ({"TRAIN_STATUS": "3"}, 3, "ends with status 3"),
-        ({"CHECK_STATUS": "4"}, 4, "ends with status 4"),
-        ({"RAY_DIES": "n1"}, 1, "Ray ended on n1"),
-        ({"RAY_DIES": "n3", "TRAINS_UNTIL_STOPPED": "yes"}, 1, "Ray ended on n3"),
-        ({"HEAD_HANGS": "1", "VERL_EXT_WAIT_SECONDS": "1"}, 1, "did not open"),
-        ({"VERL_EXT_RUNTIME": "pyxis"}, 2, "needs VERL_EXT_IMAGE"),
+        ({"TRAIN_STATUS": "3"}, "The trainer ended with status 3"),
+        ({"RAY_DIES": "n1"}, "Ray ended on n1"),
+        ({"RAY_DIES": "n3", "TRAINS_UNTIL_STOPPED": "yes"}, "Ray ended on n3"),
+        ({"HEAD_HANGS": "1", "VERL_EXT_WAIT_SECONDS": "1"}, "did not open"),
     ],
 )
-def test_a_failure_reaches_slurm_and_is_not_requeued(launch, variables, expected, message):
+def test_a_fault_requeues_the_job(launch, variables, message):
+    status, output, calls = launch(**variables)
+    assert (status, requeued(calls)) == (0, ["7"]) and message in output
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected", "message"),
+    [
+        ({"CHECK_STATUS": "4"}, 4, "ends with status 4"),
+        ({"VERL_EXT_RUNTIME": "pyxis"}, 2, "needs VERL_EXT_IMAGE"),
+        ({"task": ["eval"], "TRAIN_STATUS": "3"}, 3, "ends with status 3"),
+        ({"task": ["eval"], "RAY_DIES": "n1"}, 1, "Ray ended on n1"),
+        ({"TRAIN_STATUS": "137", "JOB_STATE": "COMPLETING Reason=None"}, 143, "Stopped by scancel"),
+    ],
+)
+def test_a_refusal_an_evaluation_and_a_cancelled_job_are_not_requeued(launch, variables, expected, message):
     status, output, calls = launch(**variables)
     assert status == expected and message in output
     assert not any("requeue" in call for call in calls)
@@ -203,6 +236,83 @@ def test_a_job_that_never_saves_is_not_requeued_for_ever(launch):
     assert "3 starts in a row saved no checkpoint" in output
 
 
+def test_a_job_that_crashes_is_requeued_for_as_long_as_it_saves(launch):
+    for restart, saves in enumerate(["", "", "yes", "", "", ""]):
+        status, output, calls = launch(TRAIN_STATUS="1", SAVES=saves, SLURM_RESTART_COUNT=str(restart))
+        assert (status, requeued(calls)) == ((0, ["7"]) if restart < 5 else (1, []))
+    assert "3 starts in a row saved no checkpoint" in output
+    assert launch(SLURM_RESTART_COUNT="6")[0] == 0  # requeued by hand
+
+
+def test_a_job_that_may_not_be_requeued_ends_with_the_trainers_status(launch):
+    assert launch(TRAIN_STATUS="3", NO_REQUEUE="1")[0] == 3
+
+
+@pytest.mark.parametrize(("state", "expected"), [("RUNNING Reason=None", (4, [])), (TIMED_OUT, (0, ["7"]))])
+def test_after_the_warning_a_failed_check_is_requeued_only_if_the_time_limit_ended_it(launch, state, expected):
+    status, _, calls = launch(signal.SIGUSR1, WARNED_IN_CHECK="yes", CHECK_STATUS="4", JOB_STATE=state)
+    assert (status, requeued(calls)) == expected
+
+
+@pytest.mark.parametrize(("node", "statuses"), [("DOWN+NOT_RESPONDING", [1, 1, 1, 1]), ("IDLE", [143, 143, 143, 0])])
+def test_slurms_own_requeues_count_after_a_lost_node_but_not_after_pre_emption(launch, node, statuses):
+    for restart in range(3):
+        variables = {"JOB_STATE": CANCELLED, "NODE_STATE": node, "SLURM_RESTART_COUNT": str(restart)}
+        status, _, calls = launch(signal.SIGTERM, KILLED="yes", **variables)
+        assert (status, requeued(calls)) == (statuses[restart], [])
+    status, _, calls = launch(SLURM_RESTART_COUNT="3")
+    assert status == statuses[3] and any(call[0] == "ray" for call in calls) == (status == 0)
+
+
+@pytest.mark.parametrize(("killed", "expected"), [("yes", 1), ("after a save", 0)])
+def test_a_start_that_is_lost_with_the_launchers_own_node_counts_unless_it_saved(launch, killed, expected):
+    for restart in range(2):
+        launch(RAY_DIES="n1", SLURM_RESTART_COUNT=str(restart))
+    launch(signal.SIGKILL, KILLED=killed, SLURM_RESTART_COUNT="2")
+    assert launch(SLURM_RESTART_COUNT="3")[0] == expected
+
+
+def test_every_node_may_open_all_the_files_it_can_and_has_a_lock_folder_of_its_own(launch, tmp_path):
+    launch()
+    for host in ("n1", "n2", "n3"):
+        variables = json.loads((tmp_path / f"variables-{host}").read_text())
+        assert variables["open files"] == resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        assert variables["MEGATRON_CONFIG_LOCK_DIR"] == f"/tmp/verl-ext-locks-{os.getuid()}"
+
+
+def test_an_allocation_that_counts_no_gpus_leaves_their_number_to_the_config(launch):
+    calls = launch(STEP_VARIABLES="{}")[2]
+    assert ["verl-ext", "n1", "train", "trainer.nnodes=${verl_ext_trainer_share:3}", *ARGUMENTS] in calls
+
+
+def without_slurm(folder, *arguments, **variables):
+    environment = {"PATH": os.environ["PATH"], "HOME": str(folder), **variables}
+    return subprocess.run([SCRIPT, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("task", "runtime"), [([], "apptainer"), (["eval"], "bare")])
+def test_a_dry_run_prints_the_steps_of_a_real_one_and_does_nothing(launch, tmp_path, task, runtime):
+    settings = {"VERL_EXT_RUNTIME": runtime, "VERL_EXT_IMAGE": "image.sif", "VERL_EXT_PORT": "1"}
+    allocation = {"SLURM_JOB_NUM_NODES": "3", "SLURM_GPUS_ON_NODE": "4", "VERL_EXT_HEAD_ADDRESS": "127.0.0.1"}
+    variables = {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "RAY_AUTH_TOKEN": "t0ken", **allocation}
+    result = without_slurm(tmp_path, "--dry-run", *task, *ARGUMENTS, **settings, **variables)
+    assert (result.returncode, result.stderr) == (0, "") and "t0ken" not in result.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["bin"]
+    del settings["VERL_EXT_PORT"]
+    calls = launch(task=task, **settings)[2]
+    port = json.loads((tmp_path / "variables-n1").read_text())["VERL_EXT_PORT"]
+    lines = result.stdout.replace("=NODE", "=n").replace("port=1", f"port={port}").replace(".1:1", f".1:{port}")
+    printed = [shlex.split(line)[1:] for line in lines.splitlines() if "--cpu-bind=none" in line]
+    assert sorted(printed) == sorted(call[2:] for call in calls if "--cpu-bind=none" in call) != []
+
+
+def test_help_needs_no_slurm_and_names_the_variables_of_the_manual(tmp_path):
+    result, manual = without_slurm(tmp_path, "--help"), (SCRIPT.parents[1] / "docs" / "slurm.md").read_text()
+    assert result.returncode == 0 and "--dry-run" in result.stdout
+    assert set(re.findall(r"VERL_EXT_\w+", result.stdout)) == set(re.findall(r"VERL_EXT_\w+", manual))
+    assert without_slurm(tmp_path).returncode == 2
+
+
 @pytest.mark.parametrize(("cuda", "rocr"), [("0,1", None), ("", "0,1")])
 def test_amds_variable_is_dropped_from_a_step_that_has_nvidias(launch, tmp_path, cuda, rocr):
     launch(STEP_VARIABLES=json.dumps({"CUDA_VISIBLE_DEVICES": cuda, "ROCR_VISIBLE_DEVICES": "0,1"}))
@@ -220,7 +330,7 @@ def test_pyxis_gets_the_cache_and_tmpdir_and_keeps_no_container(launch, tmp_path
         TMPDIR=str(outside / "job 7"),
         SLURMD_NODENAME="n1",
         ENROOT_DATA_PATH="/ignored-by-pyxis",
-        TRAIN_STATUS="3",
+        CHECK_STATUS="3",
     )
     cache, temporary = outside / ".cache/huggingface", outside / "job 7"
     assert status == 3 and cache.is_dir() and temporary.is_dir()
@@ -236,5 +346,5 @@ def test_pyxis_gets_the_cache_and_tmpdir_and_keeps_no_container(launch, tmp_path
 
 def test_eval_gets_its_arguments_and_is_never_requeued(launch):
     status, _, calls = launch(signal.SIGUSR1, task=["eval"], KILLED="yes", JOB_STATE=TIMED_OUT)
-    assert [call for call in calls if call[0] == "verl-ext"] == [["verl-ext", "n1", "eval", *ARGUMENTS]]
+    assert [call for call in calls if call[0] == "verl-ext"] == [["verl-ext", "n1", "eval", *SIZES, *ARGUMENTS]]
     assert (status, requeued(calls)) == (143, [])

@@ -1,4 +1,4 @@
-"""The Hydra group behind ``+ext=``, and the checks that it brings into the launching process."""
+"""The Hydra group behind ``+ext=``, the checks that it brings, and the resolvers of the recipes and the launcher."""
 
 import os
 from typing import Any
@@ -23,7 +23,29 @@ def default_choice(recipe: str) -> str:
     return "thin_gate" if has_started("thin_gate") and not has_started("auto") else "auto"
 
 
+def trainer_share(nodes: int, gpus_per_node: int | None = None, *, _root_: DictConfig) -> int:
+    """The nodes of an allocation that are left to the trainer by the servers that have GPUs of their own.
+
+    The launcher gives this as ``trainer.nnodes``. The number takes its place when ``main_ppo`` validates the config,
+    because Ray's processes load no Hydra plugin."""
+    width, reward = _root_.trainer.n_gpus_per_node, _root_.reward.reward_model
+    pools = [
+        _root_.actor_rollout_ref.rollout,
+        *([reward] if reward.enable_resource_pool else []),
+        *([_root_.distillation] if _root_.distillation.enabled else []),
+    ]
+    total, taken = nodes * (gpus_per_node or width), sum(pool.nnodes * pool.n_gpus_per_node for pool in pools)
+    if not 0 < width <= total - taken:
+        raise ExtError(
+            f"The allocation has {total} GPUs, and separate rollout, reward and teacher servers take {taken}. That "
+            f"leaves no node for trainer.n_gpus_per_node={width}. Ask for more nodes, or override that key."
+        )
+    _root_.trainer.nnodes = share = min(nodes, (total - taken) // width)
+    return share
+
+
 def store_group() -> None:
+    OmegaConf.register_new_resolver("verl_ext_trainer_share", trainer_share, replace=True)
     OmegaConf.register_new_resolver("verl_ext_default_choice", default_choice, replace=True)
     for choice in CHOICES:
         ext = configure(choice)
