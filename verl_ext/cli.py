@@ -182,7 +182,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--problem-column", help="instead of the guess")
     add("--answer-column", help="instead of the guess")
     add("--drop-column", action="append", default=[], metavar="NAME", help="keep out of the prompt and extra_info")
-    add("--lists", choices=("all", "any"), help="how many of a list of answers a response must give (all)")
+    add("--lists", choices=("all", "any"), help="whether a response must give all of a list of answers, or any one")
     add("--choice-numbers", choices=("from-0", "from-1", "text"), help="what a number means as a choice's answer")
     add("--instruction", help="text to put after each problem, instead of the usual")
     add("--overlap-with", action="append", default=[], metavar="FILE", help="count problems that this file has too")

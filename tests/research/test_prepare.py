@@ -229,6 +229,50 @@ def test_files_outside_the_chosen_split_are_named(prepare, tmp_path):
     assert "has the splits train, validation" in prepare("set", "--split", "test")[1]
 
 
+TRAIN, TEST = {**RECORDS[0], "split": "train"}, {**RECORDS[1], "split": "test"}
+CARD = "---\nconfigs:\n- config_name: default\n  data_files: all.parquet\n---\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "files"),
+    [
+        ("set/*.jsonl", {"sums_train.jsonl": RECORDS[:1], "sums_test.jsonl": RECORDS[1:2]}),
+        ("set/*/0.jsonl", {"train/0.jsonl": RECORDS[:1], "test/0.jsonl": RECORDS[1:2]}),
+        ("set/all.jsonl", {"all.jsonl": [TRAIN, TEST]}),
+        ("set/*", {"a.jsonl": [TRAIN], "b.jsonl": [{**RECORDS[1], "extra_info": {"split": "test"}}]}),
+        ("set", {"train.parquet": [TRAIN, TEST]}),
+        ("set", {"README.md": CARD, "all.parquet": [TRAIN, TEST]}),
+    ],
+)
+def test_training_and_test_rows_are_merged_only_on_request(prepare, tmp_path, source, files):
+    write_files(tmp_path / "set", files)
+    rows, printed = prepare(source, "--skip-bad-rows")
+    assert rows is None and "has the splits train, test. Choose one with --split, or all with --split '*'" in printed
+    assert prepare(source, "--split", "train")[0] == ROWS[:1]
+    assert prepare(source, "--split", "test")[0] == ROWS[1:2]
+    assert sorted(prepare(source, "--split", "*")[0]) == sorted(ROWS[:2])
+
+
+def test_the_rows_of_a_chosen_split_must_agree_on_its_name(prepare, tmp_path):
+    write_files(tmp_path / "set", {"train.jsonl": [TRAIN, TEST], "test.jsonl": [TRAIN]})
+    assert prepare("set", "--split", "test")[0] == ROWS[:1]
+    assert "column 'split' says test, train" in prepare("set", "--split", "train")[1]
+
+
+def test_a_saved_dataset_has_its_own_names_for_its_splits(prepare, tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    splits = {"easy": Dataset.from_list(RECORDS[:1]), "hard": Dataset.from_list(RECORDS[1:])}
+    DatasetDict(splits).save_to_disk(tmp_path / "set")
+    assert "has the splits easy, hard. Choose one with --split" in prepare("set")[1]
+    assert prepare("set", "--split", "hard")[0] == ROWS[1:]
+
+
+def test_a_task_without_its_test_script_is_told_which_datasets_have_one(prepare):
+    row = {"problem_statement": "Mend it.", "instance_id": "a-1", "FAIL_TO_PASS": ["t"], "PASS_TO_PASS": []}
+    assert "SWE-bench/SWE-bench_Verified" in prepare("a.jsonl", content=as_jsonl([row]))[1]
+
+
 def test_a_dataset_card_chooses_the_files_through_the_hubs_library(prepare, tmp_path):
     card = "---\nconfigs:\n" + "".join(f"- config_name: {n}\n  data_files: {n}.parquet\n" for n in "ab") + "---\n"
     write_files(tmp_path / "set", {"README.md": card, "a.parquet": RECORDS[:1], "b.parquet": RECORDS[1:]})
@@ -241,8 +285,9 @@ def test_split_and_subset_are_applied_to_a_file_or_refused(prepare):
         {**each, "Split": split} for each, split in zip(RECORDS, ("train", "Test", "test"), strict=True)
     )
     assert prepare("a.jsonl", "--split", "test", content=labelled)[0] == ROWS[1:]
-    assert "several splits, and --split chooses one: train (1), test (2)" in prepare("a.jsonl")[1]
-    assert "has the splits test, train" in prepare("a.jsonl", "--split", "dev")[1]
+    rows, printed = prepare("a.jsonl", "--split", "*")
+    assert rows == ROWS and "several splits: train (1), test (2)" in printed
+    assert "has the splits train, test" in prepare("a.jsonl", "--split", "dev")[1]
     assert "has no subset 'main'" in prepare("a.jsonl", "--subset", "main")[1]
     assert "has no column 'split'" in prepare("b.jsonl", "--split", "test", content=as_jsonl(RECORDS))[1]
     assert prepare("test.jsonl", "--split", "test", content=as_jsonl(RECORDS))[0] == ROWS

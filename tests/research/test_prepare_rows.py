@@ -64,6 +64,8 @@ SYSTEM, USER = ("system", "Count in base 8."), ("user", PROBLEM)
         ({"messages": chat(("user", "1+1?"), ("assistant", "2"), USER)}, [("user", "1+1?"), ("assistant", "2"), USER]),
         ({"prompt": chat(("user", [{"type": "text", "text": PROBLEM}]))}, [USER]),
         ({"prompt": json.dumps(chat(SYSTEM, USER))}, [SYSTEM, USER]),
+        ({"prompt": [{"from": "system", "value": SYSTEM[1]}, {"from": "human", "value": PROBLEM}]}, [SYSTEM, USER]),
+        ({"conversations": [{"from": "user", "value": PROBLEM}, {"from": "gpt", "value": "5"}]}, [USER]),
         ({"prompt": repr(chat(SYSTEM, USER))}, [SYSTEM, USER]),
     ],
 )
@@ -71,10 +73,28 @@ def test_a_chat_is_kept_up_to_the_users_last_turn(run, row, turns):
     assert run({**row, "answer": 5}, instruction="").chat == turns
 
 
-def test_a_message_with_a_picture_is_refused_and_a_picture_beside_it_is_reported(run):
+def test_a_message_with_a_picture_is_refused(run):
     with pytest.raises(ExtError, match="line 1: has a message in prompt whose content is not all text"):
         run({"prompt": chat(("user", [{"type": "image", "image": "a.png"}])), "answer": 1})
-    assert "which the model will not see: 1" in run({"problem": PROBLEM, "image": "a.png", "answer": 5}).summary
+
+
+@pytest.mark.parametrize(
+    ("column", "picture", "none"),
+    [("image", "a.png", None), ("images", ["a.png"], "[]"), ("image_2", {"path": "a.png"}, {"path": None})],
+)
+def test_a_problem_loses_its_picture_only_if_the_user_says_so(run, column, picture, none):
+    rows = [{"problem": PROBLEM, column: none, "answer": 5}, {"problem": "Find x.", column: picture, "answer": 6}]
+    with pytest.raises(ExtError, match=f"line 2: has an image .*--drop-column {column}.*--skip-bad-rows"):
+        run(*rows)
+    assert run(*rows, skip_bad_rows=True).golds == ["5"]
+    assert run(*rows, drop_column=[column]).golds == ["5", "6"]
+
+
+def test_a_picture_is_known_by_its_bytes_under_any_name(tmp_path):
+    row = {"problem": PROBLEM, "answer": 5, "sketch": {"bytes": b"PNG", "path": None}}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
+    with pytest.raises(ExtError, match="--drop-column sketch"):
+        prepare(Options(str(tmp_path / "a.parquet"), tmp_path / "out.parquet"))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +178,10 @@ def test_an_empty_instruction_leaves_the_problems_own_request(run):
         ("answer", "3\\text{ cubic\nfeet}", "3\\text{ cubic feet}"),
         ("answer", "\\begin{pmatrix} 1 \\\\\n2 \\end{pmatrix}", "\\begin{pmatrix} 1 \\\\ 2 \\end{pmatrix}"),
         ("answer", '["81"]', "81"),
-        ("answer", "['$\\\\pi$', '4']", "\\pi, 4"),
+        ("answer", "['$\\\\pi$']", "\\pi"),
+        ("answer", "\\[\n\\binom{n}{3}\n\\]", "\\binom{n}{3}"),
+        ("answer", "$$\n\\frac{2}{9}\n$$\n", "\\frac{2}{9}"),
+        ("answer", "\\(1\\) or \\(2\\)", "\\(1\\) or \\(2\\)"),
         ("answer", "[1, 2]", "[1, 2]"),
         ("answer", '{"inputs": ["1"], "outputs": ["2"]}', '{"inputs": ["1"], "outputs": ["2"]}'),
         ("answer", "\u2212\uff14", "-4"),
@@ -185,6 +208,8 @@ def test_the_gold_is_the_final_answer(run, column, value, gold):
         ("#DIV/0!", "missing answer"),
         ("2-Jan", "as a spreadsheet rewrites a fraction"),
         ("\frac{1}{2}", "lost a backslash"),
+        ("\text{May}", r"a tab where \\t should stand in answer \(<tab>ext"),
+        ("$$\n2 + 3\n$$\nso it is\n$$\n5\n$$", "worked solution"),
         ("['1' '2']", "list without commas"),
         ("['1', 2 3]", "neither JSON nor Python"),
         (True, "neither text nor a number"),
@@ -202,10 +227,13 @@ def test_a_number_with_another_reading_is_reported(run, value, doubt):
     assert doubt in run({"problem": PROBLEM, "answer": value}).summary
 
 
-def test_a_list_is_reported_and_means_all_or_any(run):
-    row = {"problem": PROBLEM, "answer": ["0.25\n", "1/4"]}
-    default, either = run(row), run(row, lists="any")
-    assert default.golds == ["0.25, 1/4"] and "add --lists any): 1\n" in default.summary
+@pytest.mark.parametrize("answer", [["0.25\n", "1/4"], "['0.25', '$1/4$']", "So \\boxed{0.25} or \\boxed{1/4}."])
+def test_the_user_says_whether_a_list_means_all_or_any(run, answer):
+    row = {"problem": PROBLEM, "answer": answer}
+    with pytest.raises(ExtError, match=r"line 1: has several answers .*--lists any .*--lists all"):
+        run(row, {"problem": "Add 1 and 2.", "answer": 3}, skip_bad_rows=True)
+    both, either = run(row, lists="all"), run(row, lists="any")
+    assert both.golds == ["0.25, 1/4"] and '"all of these": 1\n' in both.summary
     assert either.golds == [any_of(["0.25", "1/4"])]
     assert run(*either.records).golds == either.golds
 

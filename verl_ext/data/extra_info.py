@@ -5,8 +5,10 @@ So every value is stored as text: text as it is, and anything else as JSON.
 """
 
 import json
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Collection, Mapping
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from verl_ext.data.cells import decoded, is_blank
@@ -16,6 +18,8 @@ _RESERVED = frozenset(
     ("index", "swe", "tools_kwargs", "interaction_kwargs", "need_tools_kwargs", "num_turns", "rollout_reward_scores")
 )
 _JSON_TYPES = (dict, list, bool, bytes)
+_MEDIA = re.compile(r"(?:\w+_)?(?:image|img|picture|figure|diagram|video|audio)s?(?:_?\d+|_(?:url|path|file|name)s?)?")
+_NOTHING = re.compile(r'(?i:none|null|nan|false|no|0|"(?:bytes|path)":|[\s\[\]{},"])*')
 
 
 class _Binary(Exception):
@@ -31,8 +35,20 @@ def _plain(value: Any) -> Any:
 _as_json = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
 
 
-def other_columns(values: Mapping[str, Any], used: Collection[str], lose: Callable[[str], None]) -> dict[str, str]:
-    """The fields of the row's own ``extra_info`` come along. ``lose`` gets the name of a column of binary data."""
+@lru_cache(maxsize=4096)
+def _is_media(column: str) -> bool:
+    return bool(_MEDIA.fullmatch(column))
+
+
+def _unseen(what: str, column: str) -> ValueError:
+    return ValueError(
+        f"has {what} in {column}, which the model would not see; if the problem can be solved without it, "
+        f"add --drop-column {column}"
+    )
+
+
+def other_columns(values: Mapping[str, Any], used: Collection[str]) -> dict[str, str]:
+    """The fields of the row's own ``extra_info`` come along. A prompt is text, so a picture makes a bad row."""
     items = [(name, value) for name, value in values.items() if name not in used]
     if "extra_info" in values and "extra_info" not in used:
         try:
@@ -46,10 +62,11 @@ def other_columns(values: Mapping[str, Any], used: Collection[str], lose: Callab
         try:
             text = value if type(value) is str else _text(value)
         except _Binary:
-            lose(name)
-            continue
+            raise _unseen("an image or other binary data", name if name in values else "extra_info") from None
         if not text or text.isspace():
             continue
+        if _is_media(name) and name in values and not _NOTHING.fullmatch(text):
+            raise _unseen("an image or other media", name)
         if not (name and name.isascii() and text.isascii()):
             name, text = _storable(name or "column"), _storable(text)
         while name in _RESERVED or texts.get(name, text) != text:

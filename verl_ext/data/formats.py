@@ -56,6 +56,8 @@ class Row:
     problem: str | None = None
     """Why the row could not be read."""
     file: str = ""
+    split: str | None = None
+    """As its file's name or its dataset gives it."""
 
     @property
     def place(self) -> str:

@@ -15,6 +15,9 @@ _BOX_START = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BARE_BOX = re.compile(r"\\boxed +([^\s${]+?)\.?(?:[\s$]|\Z)")
 _DECORATION = re.compile(r"\\(?:text|mathrm|q?quad|[,;()\[\] ])|[\s${}]")
 _JOINT = re.compile(r"(?:,|,?(?:or|and))(?:[\w\\]{1,8}=)?")
+_OR_BOX = re.compile(r"\bor\b.{0,20}\\(?:boxed|fbox)", re.DOTALL)
+_DISPLAYED = re.compile(r"(?:\$\$|\\[\[(])((?:(?!\$|(?<!\\)\\[\[\]()]).)*)(?:\$\$|\\[\])])", re.DOTALL)
+_CONTROLS = {"\t": ("tab", "t"), "\f": ("form feed", "f"), "\b": ("backspace", "b"), "\r": ("carriage return", "r")}
 _LABEL = re.compile(r"\A(?:the )?(?:final )?answer(?: is:?|:)\s*", re.IGNORECASE)
 _GROUP = re.compile(r"\\begin\{.*\\end\{\w+\*?\}|\{[^{}]*\}", re.DOTALL)
 _WORD = re.compile(r"(?<!\S)[A-Za-z][a-z]+(?=[\s,.:]|\Z)")
@@ -36,6 +39,11 @@ def is_marked(value: Any) -> bool:
     return isinstance(value, str) and ("####" in value or "\\boxed" in value or "\\fbox" in value)
 
 
+def may_be_aliases(value: Any) -> bool:
+    """Of a value with several answers: only a solution that boxes one "and" another says that all are needed."""
+    return not is_marked(value) or value.lstrip().startswith(("[", "{")) or bool(_OR_BOX.search(value))
+
+
 def find_parts(value: Any, column: str, is_worked: bool) -> list[str]:
     """One answer, or the several that a list or a run of boxes holds. ``is_worked`` is for a column of solutions."""
     if type(value) is int or (type(value) is str and _DIGITS.fullmatch(value)):
@@ -55,6 +63,8 @@ def find_parts(value: Any, column: str, is_worked: bool) -> list[str]:
     if not isinstance(value, str):
         raise ValueError(f"has {value!r:.80} in {column}, which is neither text nor a number")
     value = value.strip(" \n")  # a control character may be the start of \frac
+    if displayed := _DISPLAYED.fullmatch(value):
+        value = displayed[1].strip(" \n")
     if not (parts := _marked(value) if is_marked(value) else []) and _is_working(value, is_worked):
         raise ValueError(f"has a worked solution in {column}, with no \\boxed{{}} or #### to mark its answer")
     return [_cleaned(each, column) for each in parts or [value]]
@@ -104,7 +114,12 @@ def _is_working(text: str, is_worked: bool) -> bool:
 
 def _cleaned(text: str, column: str) -> str:
     if has_lost_backslash(text):
-        raise ValueError(f"has {text!r:.80} in {column}, which lost a backslash; in JSON, write \\frac as \\\\frac")
+        control = next(each for each in text if each in _CONTROLS)
+        name, letter = _CONTROLS[control]
+        raise ValueError(
+            f"has a {name} where \\{letter} should stand in {column} ({text.replace(control, f'<{name}>'):.80}), so it "
+            f"lost a backslash; write \\\\{letter} in the string that it was made from"
+        )
     text = _LABEL.sub("", " ".join(text.split()) if "\n" in text else text.strip())
     if text.count("$") == 2 and text[0] == text[-1] == "$":
         text = text[1:-1].strip()

@@ -13,12 +13,13 @@ from verl_ext.tasks.math_gold import all_of
 
 __all__ = ["ANSWER_COLUMNS", "INSTRUCTION", "PROBLEM_COLUMNS", "Question", "find_answer", "find_problem"]
 
-PROBLEM_COLUMNS = ("problem", "question", "prompt", "messages")
+PROBLEM_COLUMNS = ("problem", "question", "prompt", "messages", "conversations")
 ANSWER_COLUMNS = ("answer", "final_answer", "expected_answer", "ground_truth", "reward_model", "solution", "answerkey")
 STORY_COLUMNS = ("body", "story", "context", "passage")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 _BESIDE = frozenset((*STORY_COLUMNS, *SYSTEM_COLUMNS))
-_CHAT = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']""")
+_CHAT = re.compile(r"""\[\s*\{\s*["'](?:role|content|from|value)["']""")
+_ROLES = {"human": "user", "gpt": "assistant"}
 _TOTAL = re.compile(r"(?:grand |sub)?(?:totals?|sum):?", re.IGNORECASE)
 
 
@@ -79,9 +80,10 @@ def _add_story_and_system(question: Question, values: Mapping[str, Any]) -> None
 def _from_chat(chat: Any, column: str) -> Question:
     if not isinstance(chat, list) or not all(isinstance(each, dict) for each in chat):
         raise ValueError(f"has a {column} that is neither text nor a list of chat messages")
-    turns = [{"role": str(each.get("role") or "user").lower(), "content": _content(each, column)} for each in chat]
-    for turn in turns:
-        turn["role"] = "user" if turn["role"] == "human" else turn["role"]
+    turns = []
+    for message in chat:  # ShareGPT's names are "from" and "value"
+        role = str(message.get("role") or message.get("from") or "user").lower()
+        turns.append({"role": _ROLES.get(role, role), "content": _content(message, column)})
     if not (asked := [index for index, turn in enumerate(turns) if turn["role"] == "user"]):
         raise ValueError(f"has no message of the user in {column}")
     earlier, later = turns[: asked[-1]], turns[asked[-1] + 1 :]
@@ -91,7 +93,7 @@ def _from_chat(chat: Any, column: str) -> Question:
 
 
 def _content(message: Mapping[str, Any], column: str) -> str:
-    content = message.get("content")
+    content = message.get("content", message.get("value"))
     if isinstance(content, list):
         texts: list[Any] = [each.get("text") if isinstance(each, dict) else each for each in content]
         content = "\n".join(texts) if all(isinstance(each, str) for each in texts) else None

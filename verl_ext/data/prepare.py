@@ -25,12 +25,6 @@ from verl_ext.tasks.swe import SWE_AGENT_NAME
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 2048, 8 << 20
 _LISTS = {"all": all_of, "any": any_of}
-_LIST_NOTES = {
-    None: 'Golds that are lists, taken as "all of these" (for "any of these", add --lists any)',
-    "all": 'Golds that are lists, taken as "all of these"',
-    "any": 'Golds that are lists, taken as "any of these"',
-}
-_MEDIA = frozenset(("image", "images", "image_1", "videos", "audios"))
 T = TypeVar("T")
 
 
@@ -48,7 +42,7 @@ class Options:
     keep_duplicates: bool = False
     skip_bad_rows: bool = False
     lists: str | None = None
-    """Whether a list of answers means "all" of them, as by default, or "any"."""
+    """Whether a list of answers means "all" of them, or "any"."""
     choice_numbers: str | None = None
     """What a number means as the answer to a multiple-choice question: "from-0", "from-1" or "text"."""
     drop_column: Sequence[str] = field(default_factory=tuple)
@@ -219,25 +213,28 @@ class _Preparation:
         if question.reply:
             values = {"reply": question.reply, **values}
         column, parts = math_rows.find_answer_parts(values, self._answer_column)
-        answer = values[column]
+        answer, lists = values[column], options.lists or "all"
         if question.choices:
             parts = [question.choices.letter(each, options.choice_numbers) for each in parts]
-        gold = parts[0] if len(parts) == 1 else _LISTS[options.lists or "all"](parts)
+        if len(parts) > 1 and not options.lists and golds.may_be_aliases(answer):
+            raise ExtError(
+                f"{row.place}: has several answers in {column} ({all_of(parts):.80}). Add --lists any if they are "
+                "aliases, of which a response gives one, or --lists all if it must give them all. Nothing was written."
+            )
+        gold = parts[0] if len(parts) == 1 else _LISTS[lists](parts)
 
         if len(parts) > 1:
-            note(_LIST_NOTES[options.lists], f"{row.place}: {gold:.80}")
+            note(f'Golds that are lists, taken as "{lists} of these"', f"{row.place}: {gold:.80}")
         elif isinstance(answer, str) and (doubt := golds.doubt(answer)):
             note(doubt, f"{row.place}: {answer:.80}" + f" is {gold:.80}" * (gold != answer))
         if has_lost_backslash(question.text):
-            note("Problems that lost a backslash (in JSON, write \\frac as \\\\frac)", row.place)
-        if not _MEDIA.isdisjoint(values) and not all(is_blank(values.get(name)) for name in _MEDIA):
-            note("Rows with an image or other media, which the model will not see", row.place)
+            note("Problems that lost a backslash, and have a control character in its place", row.place)
         self._counts["requests"] += question.lost_request
 
         used = [*question.columns] if options.name else [*question.columns, "data_source"]
         if not golds.is_marked(answer):  # a worked solution says more than its gold
             used.append(column)
-        extra = other_columns(values, used, lambda name: note("Binary values left out", f"{row.place}: {name}"))
+        extra = other_columns(values, used)
         content = f"{question.text}\n\n{self._request(question, row)}".strip()
         return _Example(row, question.text, [*question.earlier, {"role": "user", "content": content}], gold, extra)
 
@@ -264,7 +261,7 @@ class _Preparation:
         for problem in overlap.fingerprints([each.problem for each in batch]) if others else ():
             self._overlaps.update(name for name, problems in others.items() if problem in problems)
         self._sources.update(each.source for each in batch)
-        self._splits.update(filter(None, (split_of(each.row) for each in batch)))
+        self._splits.update(filter(None, (split_of(each.row) or each.row.split for each in batch)))
         records = []
         for index, each in enumerate(batch, start=self._counts["written"]):
             record = {
@@ -296,7 +293,7 @@ class _Preparation:
         yield from summary.listing("data_source", [f"{name} ({count:,})" for name, count in self._sources.items()])
         if len(self._splits) > 1:
             splits = [f"{name} ({count:,})" for name, count in self._splits.items()]
-            yield from summary.listing("The rows are of several splits, and --split chooses one", splits)
+            yield from summary.listing("The rows are of several splits", splits)
         yield from summary.listing("In extra_info, as text", sorted(self._columns))
         yield from summary.listing("--drop-column found no such column", sorted(self._unused_drops))
         if counts["requests"]:

@@ -3,11 +3,12 @@
 import glob
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
 from verl_ext.data import formats
+from verl_ext.data.cells import is_blank
 from verl_ext.data.formats import Note, Row, column_key, json_lines, open_text
 from verl_ext.errors import ExtError
 
@@ -75,18 +76,16 @@ def read_rows(
         card = path / "README.md"
         if card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE):
             note("Dataset cards that chose the files to read", str(card))
-            return _dataset(source, split, subset)
+            return _dataset(source, split, subset, note)
         if subset and (path / subset).is_dir():
             path, subset = path / subset, None
+        if (path / "dataset_dict.json").is_file():
+            return _dataset(str(path), split, subset, note, is_saved=True)
         files = [each for each in local_files(str(path)) if each not in ignore]
         if not any(_suffix(each) in _SUFFIXES for each in files):
-            return _dataset(source, split, subset)  # it reads archives and some rarer formats
+            return _dataset(source, split, subset, note)  # it reads archives and some rarer formats
         splits = _splits(_data_files(files, _SUFFIXES, note), path)
-        named = [name for name in dict.fromkeys(splits.values()) if name]
-        if split is None and len(named) > 1:
-            choice = f"Choose one with --split, or all with --split '{EVERY_SPLIT}'"
-            raise ExtError(f"{source} has the splits {', '.join(sorted(named, key=_split_order))}. {choice}.")
-        if split == "train" and not named:  # the datasets library's name for all of such a folder
+        if split == "train" and not any(splits.values()):  # the datasets library's name for all of such a folder
             return _files(source, splits, known_columns, split, subset, note, assumed=split)
     elif _is_glob(source):
         files = [each for each in local_files(source) if each not in ignore]
@@ -97,12 +96,13 @@ def read_rows(
         assumed = _splits([path], path.parent)[path] or _SPLITS.get(path.parent.name.lower())
         return _files(source, {path: None}, known_columns, split, subset, note, assumed)
     else:
-        return _dataset(source, split, subset)
+        return _dataset(source, split, subset, note)
     return _files(source, splits, known_columns, split, subset, note)
 
 
-def _split_order(name: str) -> tuple[bool, str]:
-    return name != "train", name
+def _needs_a_choice(source: str, splits: Iterable[str]) -> ExtError:
+    names = ", ".join(sorted(splits, key=lambda name: (name != "train", name)))
+    return ExtError(f"{source} has the splits {names}. Choose one with --split, or all with --split '{EVERY_SPLIT}'.")
 
 
 def _data_files(files: list[Path], suffixes: Collection[str], note: Note) -> list[Path]:
@@ -133,35 +133,65 @@ def _files(
     note: Note,
     assumed: str | None = None,
 ) -> Iterator[Row]:
-    """A split is chosen by the files' names, or else by the rows' column ``split``, or else is the ``assumed`` one."""
+    """A split is chosen by the files' names, if they give several, and otherwise by the rows."""
     if subset not in (None, "default"):
         raise ExtError(f"{source} has no subset {subset!r}. Leave out --subset, or name one of its folders.")
-    wanted = _canonical(split) if split and split != EVERY_SPLIT else None
-    by_name = any(splits.values())
-    found: set[str | None] = set(splits.values())
-    for path, its_split in splits.items():
-        if wanted and by_name and its_split != wanted:
+    paths, named = list(splits), set(filter(None, splits.values()))
+    wanted = split and _canonical(split)
+    if split != EVERY_SPLIT and (len(named) > 1 or wanted in named):
+        if wanted not in named:
+            raise _needs_a_choice(source, named)
+        paths = [path for path in splits if splits[path] == wanted]
+        for path in sorted(splits.keys() - paths):
             note(f"Files that were not read, as they are not of the split {split}", str(path))
-            continue
-        rows, name = formats.read_file(path, known_columns, note), str(path)
-        if len(splits) > 1 and _suffix(path) == ".json":
-            head = list(islice(rows, 2))
-            if len(head) == 1 and not head[0].problem and head[0].values.keys().isdisjoint(known_columns):
-                note("Files that were not read, as they hold one object and no problem", name)
-                continue
-            rows = chain(head, rows)
-        for row in rows:
-            row.file = name
-            if wanted and not by_name and not row.problem:
-                if not (its_split := split_of(row) or assumed):
-                    raise ExtError(f"{row.place}: has no column 'split' to choose by. Leave out --split.")
-                found.add(its_split)
-                if its_split != wanted:
-                    note(f"Rows left out, as they are not of the split {split}", row.place)
+
+    def rows() -> Iterator[Row]:
+        for path in paths:
+            found, name = formats.read_file(path, known_columns, note), str(path)
+            if len(splits) > 1 and _suffix(path) == ".json":
+                head = list(islice(found, 2))
+                if len(head) == 1 and not head[0].problem and head[0].values.keys().isdisjoint(known_columns):
+                    note("Files that were not read, as they hold one object and no problem", name)
                     continue
+                found = chain(head, found)
+            for row in found:
+                row.file, row.split = name, splits[path] or assumed
+                yield row
+
+    return _of_one_split(source, rows(), split, note, is_chosen=len(named) > 1)
+
+
+def _of_one_split(source: str, rows: Iterator[Row], split: str | None, note: Note, is_chosen: bool) -> Iterator[Row]:
+    """Goes by the rows' column ``split``, and else by their file's name. Nothing mixes two splits unless asked to.
+
+    ``is_chosen`` says that the rows were picked from a source's several splits already. Their column may then have
+    another name for that split, but only one.
+    """
+    if split == EVERY_SPLIT:
+        yield from rows
+        return
+    wanted, found = split and _canonical(split), set[str]()
+    for row in rows:
+        if its_split := split_of(row) or row.split:
+            found.add(its_split)
+        if row.problem:
             yield row
-    if wanted and wanted not in found and any(found):
-        raise ExtError(f"{source} has the splits {', '.join(sorted(filter(None, found)))}. Choose one with --split.")
+        elif is_chosen or not wanted:
+            if len(found) < 2:  # otherwise it reads on only to name them all
+                yield row
+        elif not its_split:
+            raise ExtError(f"{row.place}: has no column 'split' to choose by. Leave out --split.")
+        elif its_split == wanted:
+            yield row
+        else:
+            note(f"Rows left out, as they are not of the split {split}", row.place)
+    if is_chosen and len(found) > 1:
+        raise ExtError(
+            f"The split {split} of {source} has rows whose column 'split' says {', '.join(sorted(found))}. "
+            f"Name that split's own files, and choose their rows with --split, or all with --split '{EVERY_SPLIT}'."
+        )
+    if not is_chosen and found and (wanted not in found if wanted else len(found) > 1):
+        raise _needs_a_choice(source, found)
 
 
 def _canonical(split: str) -> str:
@@ -171,22 +201,29 @@ def _canonical(split: str) -> str:
 def split_of(row: Row) -> str | None:
     inner = row.values.get("extra_info")
     split = row.values.get("split", inner.get("split") if isinstance(inner, dict) else None)
-    return None if split is None else _canonical(str(split))
+    return None if is_blank(split) else _canonical(str(split))
 
 
-def _dataset(name: str, split: str | None, subset: str | None) -> Iterator[Row]:
+def _dataset(name: str, split: str | None, subset: str | None, note: Note, is_saved: bool = False) -> Iterator[Row]:
+    """``is_saved`` is for a folder that ``save_to_disk`` wrote."""
     import datasets
 
-    try:
-        splits = datasets.load_dataset(name, subset, streaming=True)
-        chosen = list(splits) if split == EVERY_SPLIT or (split is None and len(splits) == 1) else [split]
+    def rows(chosen: list[str]) -> Iterator[Row]:
         for each in chosen:
-            if each not in splits:
-                raise ExtError(f"{name} has the splits {', '.join(splits)}. Choose one with --split.")
-            for number, values in enumerate(splits[each].decode(False), start=1):
+            stream = splits[each].to_iterable_dataset() if is_saved else splits[each]
+            for number, values in enumerate(stream.decode(False), start=1):
                 row = formats.make_row(f"row {number}" + (f" of {each}" if len(chosen) > 1 else ""), values)
-                row.file = name
+                row.file, row.split = name, _canonical(each)
                 yield row
+
+    if is_saved and subset not in (None, "default"):
+        raise ExtError(f"{name} has no subset {subset!r}. Choose one of its splits with --split.")
+    try:
+        splits = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, subset, streaming=True)
+        chosen = [each for each in splits if len(splits) == 1 or split in (EVERY_SPLIT, each)]
+        if not chosen:
+            raise _needs_a_choice(name, splits)
+        yield from _of_one_split(name, rows(chosen), split, note, is_chosen=len(splits) > 1)
     except ExtError:
         raise
     except Exception as error:  # the hub's client raises many kinds

@@ -114,7 +114,11 @@ def _r2e_patch(commit: Any) -> str | None:
 
 def _swebench(values: Mapping[str, Any]) -> SweTask:
     if missing := [name for name in (*_SWEBENCH_COLUMNS, "pass_to_pass") if values.get(name) is None]:
-        raise ValueError(f"lacks {', '.join(missing)}; use a release of the dataset that swebench 5 can grade")
+        raise ValueError(
+            f"lacks {', '.join(missing)}, as SWE-Gym and older copies of SWE-bench do, so its tests can't be run; use "
+            "the current SWE-bench/SWE-bench_Verified, SWE-bench/SWE-bench_Lite or SWE-bench/SWE-bench, or "
+            "R2E-Gym/R2E-Gym-Subset for training"
+        )
     try:
         from swebench.harness.utils import make_test_spec
     except ImportError as error:
