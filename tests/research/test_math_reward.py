@@ -1,15 +1,20 @@
 import json
 import os
 import signal
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
+import psutil
 import pytest
 
-from verl_ext.tasks import math_reward
+from verl_ext.tasks import math_grader, math_reward
 from verl_ext.tasks.math_gold import all_of, any_of
 from verl_ext.tasks.math_reward import compute_score, matches_itself
+from verl_ext.tasks.math_text import GENERATION
 
 GSM8K = Path(__file__).parents[3] / "shared" / "data" / "gsm8k"
 
@@ -79,8 +84,43 @@ def test_a_response_that_loops_to_the_length_limit_still_gets_a_verdict(loop):
 
 def test_a_child_that_is_killed_between_two_responses_is_replaced():
     assert compute_score("math", "\\boxed{1}", "1")["acc"] == 1
-    os.kill(math_reward._idle.queue[-1]._process.pid, signal.SIGKILL)
+    child = math_reward._idle.queue[-1].process.pid
+    os.kill(child, signal.SIGKILL)
+    os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
     assert compute_score("math", "\\boxed{1}" + " " * 10**6, "1")["acc"] == 1
+
+
+def test_a_busy_child_dies_with_its_killed_owner():
+    script = (
+        "from verl_ext.tasks.math_reward import compute_score\n"
+        "print(compute_score('', '1', '1'), flush=True)\n"
+        "compute_score('', r'\\boxed{9^{9^{9^{9^{9}}}}}', '1', timeout=600)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        (child,) = psutil.Process(owner.pid).children()
+        idle = child.cpu_times().user
+        while child.cpu_times().user < idle + 0.5:
+            time.sleep(0.05)
+        owner.kill()
+    try:
+        for _ in range(100):
+            if child.status() == psutil.STATUS_ZOMBIE:
+                return
+            time.sleep(0.1)
+        child.kill()
+    except psutil.NoSuchProcess:
+        return
+    pytest.fail("the child outlived its owner")
+
+
+def test_a_childs_memory_is_limited_and_one_that_is_half_full_is_replaced():
+    assert compute_score("math", "\\boxed{1}", "1")["acc"] == 1
+    child = psutil.Process(math_reward._idle.queue[-1].process.pid)
+    assert child.rlimit(psutil.RLIMIT_AS) == (math_grader.MEMORY, math_grader.MEMORY)
+    child.rlimit(psutil.RLIMIT_AS, (math_grader.MEMORY // 2,) * 2)  # as if its caches had taken the other half
+    assert compute_score("math", "\\boxed{1}", "1") == {"score": 0, "acc": 0, "grader_error": 1}
+    assert compute_score("math", "\\boxed{1}", "1")["acc"] == 1
 
 
 @pytest.mark.parametrize(
@@ -110,6 +150,22 @@ def test_thinking_that_the_template_opened_must_be_closed():
     assert compute_score("math", thought, "9")["acc"] == 1
     assert compute_score("math", thought, "9", thinking=True)["acc"] == 0
     assert compute_score("math", f"{thought}</think>\\boxed{{9}}", "9", thinking=True)["acc"] == 1
+
+
+@pytest.mark.parametrize(
+    ("response", "cut_off", "thinking", "score"),
+    [
+        ("14 - 5 = 9", False, False, 1),
+        ("14 - 5 = 9", True, False, 0),
+        ("It is \\boxed{9}. Now we check the", False, False, 1),
+        ("It is \\boxed{9}.", True, False, 0),
+        ("It is \\boxed{9}.", False, True, 0),
+        ("Add.</think>\\boxed{9}", False, True, 1),
+    ],
+)
+def test_the_job_says_whether_a_response_is_finished(response, cut_off, thinking, score):
+    extra_info = {GENERATION: {"cut_off": cut_off, "thinking": thinking}}
+    assert compute_score("math", response, "9", extra_info) == {"score": score, "acc": score, "grader_error": 0}
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="GSM8K is not beside the checkout")

@@ -1,4 +1,7 @@
-"""The entry point that verl loads in each of its processes. It stays light, and leaves a job without ``ext`` alone."""
+"""The entry point that verl loads in each of its processes. It stays light.
+
+It leaves a job without ``ext`` alone, but for what our math reward must be told, so that a baseline is graded alike.
+"""
 
 from types import ModuleType
 from typing import Any
@@ -9,6 +12,7 @@ from wrapt import when_imported
 from verl_ext import __version__
 from verl_ext.integration.settings import RESOLVER, is_requested
 from verl_ext.integration.workers import AGENT_NAME
+from verl_ext.integration.workers.generation import telling_generation
 from verl_ext.integration.workers.grades import noting_grades
 from verl_ext.integration.workers.pilots import piloting
 from verl_ext.tasks.swe import SWE_AGENT_NAME
@@ -34,6 +38,11 @@ def _extend_agent_workers(module: ModuleType) -> None:
     module.AgentLoopWorker._run_agent_loop = piloting(module.AgentLoopWorker._run_agent_loop)
     module._agent_loop_registry[AGENT_NAME] = {"_target_": "verl_ext.integration.workers.agent_loop.PrefixAgentLoop"}
     module._agent_loop_registry[SWE_AGENT_NAME] = {"_target_": "verl_ext.integration.workers.swe_loop.SweAgentLoop"}
+
+
+@when_imported("verl.experimental.reward_loop.reward_loop")
+def _extend_reward_workers(module: ModuleType) -> None:
+    module.RewardLoopWorker.compute_score = telling_generation(module.RewardLoopWorker.compute_score)
 
 
 OmegaConf.register_new_resolver(RESOLVER, lambda: __version__, replace=True)

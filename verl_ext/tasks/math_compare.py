@@ -24,7 +24,8 @@ _FLOAT_DIGITS = 15
 _PRECISION = 60
 _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none")
 _INTEGER = re.compile(r"[-+]?[0-9]+(?:\.0*)?")
-_CHOICE = re.compile(r"\(([A-J])\)(.*)|([A-J])(?:[.):](.*))?")
+_CHOICE = re.compile(r"(?:\\text\{\s*)?\(?([A-J])(?:[.)]|:(?= )|(?=\s*\}?$))(?:\s*\})?\s*(?![-+*/^] |.*\([A-J]\))(.*)")
+"""A choice's letter, and any value that follows it."""
 
 
 @lru_cache(maxsize=4096)  # the rollouts of one problem give few different answers
@@ -39,6 +40,8 @@ def is_same(gold: str, answer: str) -> bool:
     if len(expected) > 1 and len(given) == 1:
         return _same_as_one(given[0], expected, "or" in gold)
     if len(given) > 1 and len(expected) == 1:
+        if re.fullmatch("[A-J]+", letters := spelling(expected[0].value)):  # several choices
+            return [spelling(each.value) for each in given] == list(letters)
         return _same_as_one(expected[0], given, "or" in answer)
     return False
 
@@ -100,8 +103,11 @@ def _same_text(gold: str, answer: str) -> bool:
         return bool(expected)
     if _INTEGER.fullmatch(expected) and _INTEGER.fullmatch(given):
         return Decimal(expected) == Decimal(given)
-    if (letter := re.fullmatch(r"\(?([A-J])\)?", expected)) and (choice := _CHOICE.fullmatch(given)):
-        return letter[1] == (choice[1] or choice[3]) and not re.search(r"\([A-J]\)", choice[2] or choice[4] or "")
+    ours, theirs = (_CHOICE.fullmatch(each) for each in (gold, answer))
+    if ours and theirs:
+        return ours[1] == theirs[1] and (not (ours[2] and theirs[2]) or is_same(ours[2], theirs[2]))
+    if (choice := ours or theirs) and choice[2]:
+        return is_same(choice[2], answer) if ours else is_same(gold, choice[2])
     if expected.isalpha() and given.isalpha() and (_is_word(gold) or _is_word(answer)):
         return expected.casefold() == given.casefold()
     if any(re.fullmatch(r"\d\d?:[0-5]\d", each) for each in (expected, given)) and ":" in expected and ":" in given:

@@ -2,10 +2,15 @@
 
 import json
 import logging
+import mmap
+import resource
 import sys
 
 from verl_ext.tasks.math_compare import is_same
 from verl_ext.tasks.math_response import final_answers
+
+MEMORY = 1 << 30
+"""In bytes. A grader needs about a tenth of it."""
 
 
 def is_correct(response: str, gold: str, thinking: bool = False) -> bool:
@@ -25,11 +30,13 @@ def _verdict(response: str, golds: list[str], thinking: bool) -> bool | None:
 
 
 def _serve() -> None:
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     logging.disable(logging.WARNING)  # math-verify warns that its own timeouts are off: the parent keeps the time
     replies, sys.stdout = sys.stdout, sys.stderr
-    print(json.dumps(is_correct("\\boxed{\\frac{2}{4}}", "0.5")), file=replies, flush=True)  # builds the parser
     for line in sys.stdin:
-        print(json.dumps(_verdict(*json.loads(line))), file=replies, flush=True)
+        verdict = _verdict(*json.loads(line))
+        mmap.mmap(-1, MEMORY // 2).close()  # ends a child whose caches are so full that it would fail later answers
+        print(json.dumps(verdict), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -4,15 +4,19 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
+from verl_ext.tasks.math_text import CHINESE, FULL_WIDTH
+
 _TEXT = r"\\text\{([^{}]*)\}"
 _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
-_SIGNS = str.maketrans(
+_SIGNS = FULL_WIDTH | str.maketrans(
     {"\u2212": "-", "\u2013": "-", "\u00d7": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty "}
     | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "±": r"\pm ", "\u222a": r"\cup ", "°": r"^\circ "}
-    | {"²": "^2", "³": "^3", "\uff0c": ",", "€": "", "£": "", "¥": "", "~": " ", "\n": " "}
+    | {"²": "^2", "³": "^3", "€": "", "£": "", "¥": "", "~": " ", "\n": " "}
 )
 _TYPOGRAPHY = [
     (r"\\?\$|(?<!\\)\\[()\[\]]|\\(?:left|right)(?![a-z])\.?|\\(?:displaystyle|[bB]igg?[lr]?)(?![a-z])", ""),
+    (r"\\(?:text)?color\{\w+\}", ""),
+    (r"或者?", " or "),
     (r"\{,\}|,\\!\s*", ","),
     (r"(?<=\d)(?:\\,| )(?=\d{3}(?!\d))", "\0"),
     (r"(?<![\d^_.\0])(\d{1,3}(?:\0\d{3})+)", lambda match: match[1].replace("\0", "")),
@@ -21,6 +25,12 @@ _TYPOGRAPHY = [
     (r"\\[dtc](frac|binom)", r"\\\1"),
     (r"\\(?:boxed|fbox|mathbf|boldsymbol)\s*\{((?:[^{}]|\{[^{}]*\})*)\}", r"\1"),
     (r"\\(?:text(?:bf|it|rm|normal)?|mbox|mathrm)\s*\{", r"\\text{"),
+    (rf"(?<=[\d}}])\s*([{CHINESE}]+)\s*(?=,|$| or )", r"\\text{\1}"),
+    (r"\\text\{\s*([a-zA-Z]+)\s*:\s*\}", r"\\text{\1} ="),
+    # A qualifier that goes without saying: an identity holds for all reals, and a period repeats for all integers.
+    (r",?\s*(?:\\text\{\s*for all\s*\}|\\forall)\s*[a-z]\s*\\in\s*\\mathbb\{R\}\W*$", ""),
+    (r"(?:,|,?\s*\\text\{\s*(?:where|for)\s*\}|\()\s*[kmn]\s*\\in\s*\\mathbb\{Z\}\W*$", ""),
+    (r"^\s*\\begin\{cases\}([^&]*)\\end\{cases\}", lambda match: re.sub(r",?\s*\\\\", ", ", match[1])),
     (r"\\text\{\s*([-+]?[\d.,/]*|\(\d+\)|[ei]|\\?%|[^{}]*\b(?:or|and)\b[^{}]*)\s*\}", r" \1 "),
     (r"\\text\{\s*([-+]?[\d.,/]+) ([^{}]*)\}", r"\1 \\text{\2}"),
     (r"\\text\{\s*per ?cent\s*\}|\bper ?cent\b|\\%", "%"),
@@ -29,7 +39,7 @@ _TYPOGRAPHY = [
     (r"(?<![\\a-zA-Z])(?:np\.|math\.)?(pi|(?:arc)?(?:sin|cos|tan)|ln|log|exp)(?![a-zA-Z])", r"\\\1"),
     (r"\\sqrt\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
     (r"\*\*", "^"),
-    (r"(?<=\d)\^\{(?:\\text\{)?(?:st|nd|rd|th)\}?\}$", ""),
+    (r"(?<=\d)\^\{(?:\\text\{)?(?:st|nd|rd|th)\}?\}", ""),
     (r"^\{((?:[^{}]|\{[^{}]*\})+)\}$", r"\1"),
     (r"<=|\\leq(?:slant)?", r"\\le "),
     (r">=|\\geq(?:slant)?", r"\\ge "),
@@ -48,6 +58,7 @@ _FOR_THE_PARSER = [
     (r"(?<![\w.^])(\d+(?:\.\d+)?)[eE]\+?(-?)0*(\d+)(?![\d.])", r"(\1 \\cdot 10^{\2\3})"),
     (r"^(-?\d+) +(\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
     (r"\^\s*(-\d+)", r"^{\1}"),
+    (r"(\\frac\{[^{}]*\})\s*(\w)", r"\1{\2}"),
     (r"%", r"\\cdot\\frac{1}{100}"),
     # The parser adds whole numbers that stand side by side, as it does in a mixed fraction: 2(3) would be 5.
     (r"((?<![\d_^])\d+|\))\s*(?=\((?:\d+|\d+/\d+|\\frac\{\d+\}\{\d+\})\)|\\binom|\\lfloor|\\lceil)", r"\1 \\cdot "),
@@ -63,7 +74,7 @@ _FOR_THE_PARSER = [
 _SEPARATOR = re.compile(r"[,;]|(?<![\\a-zA-Z])(?:or|and)(?![a-zA-Z])")
 _EQUALS = re.compile(r"(?<![!<>])=|\\in(?![a-z])")
 _OPENING, _CLOSING = "([{", ")]}"
-_NAME = re.compile(r"(?:\\?[a-zA-Z]|\s|_\w|_?\{[^{}]*\}|'|\([a-zA-Z\d, ]*\))+")
+_NAME = re.compile(r"(?!\\(?:frac|sqrt)\{\d)(?:\\?[a-zA-Z]|[\s:']|_\w|_?\{[^{}]*\}|\([a-zA-Z\d, ]*\))+")
 _DEGREE = r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\degree"
 _UNITS = {
     spelling: spellings.split()[0]
@@ -83,7 +94,7 @@ _UNIT = re.compile(
 _NOT_A_UNIT = re.compile(
     r"(?<![\^\d-])(?<!\^\{)\d|\b(?:not|no|if|unless|maybe|perhaps|possibly|least|most|than|plus|minus|squared|cubed"
     r"|factorial|wrong|incorrect|one|two|three|four|five|six|seven|eight|nine"
-    r"|half|thirds?|alpha|beta|theta)\b|^\s*[nxyz]\s*$"
+    r"|half|thirds?|alpha|beta|theta)\b|^\s*[nxyz]\s*$|[不没非错半万亿]|[百千](?![米克瓦])|以[上下]|至[少多]|可能|也许"
 )
 _LONGEST_WITH_UNIT = 500
 _MULTIPLES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}

@@ -4,17 +4,21 @@ math-verify limits its time with a signal, which works only on the main thread a
 in C. verl calls rewards from threads, so grading happens in child processes, which can always be killed.
 """
 
-import atexit
+import fcntl
 import json
+import os
 import queue
 import re
 import select
 import subprocess
 import sys
+import weakref
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
 from verl_ext.tasks.math_gold import alternatives
+from verl_ext.tasks.math_text import GENERATION
 
 if find_spec("math_verify") is None:
     raise ImportError("The math reward needs the extra 'math'. In a checkout, run: pip install '.[math]'")
@@ -25,49 +29,37 @@ _PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(\.[0-9]{1,100})?")
 
 
 class _Grader:
-    """One child process, started at its first use and again after it is killed."""
+    """One child process. It dies with this object, or with our process, however that ends."""
 
     def __init__(self) -> None:
-        self._process: Any = None
-        atexit.register(self._kill)
+        watched, lifeline = os.pipe()
+        weakref.finalize(self, os.close, lifeline)
+        command = [sys.executable, "-m", "verl_ext.tasks.math_grader"]
+        self.process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[watched])
+        # When our end of the pipe closes, the kernel ends the child with SIGIO, even in the middle of C code.
+        fcntl.fcntl(watched, fcntl.F_SETOWN, self.process.pid)
+        fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)
+        os.close(watched)
+        if not self.ask(["\\boxed{\\frac{2}{4}}", ["0.5"], False], _START_SECONDS):  # builds the parser
+            raise RuntimeError("The math grader did not start. Its own error is in the log above.")
 
-    def grade(self, response: str, golds: list[str], thinking: bool, seconds: float) -> bool | None:
+    def ask(self, request: list, seconds: float) -> bool | None:
         """None if the child ran out of time, died, or could not compare."""
-        request = json.dumps([response, golds, thinking]).encode() + b"\n"
-        try:
-            self._send(request)
-        except BrokenPipeError:  # something killed it while it was idle
-            self._kill()
-            self._send(request)
-        return self._reply(seconds)
-
-    def _send(self, request: bytes) -> None:
-        if self._process is None:
-            command = [sys.executable, "-m", "verl_ext.tasks.math_grader"]
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            if not self._reply(_START_SECONDS):
-                raise RuntimeError("The math grader did not start. Its own error is in the log above.")
-        self._process.stdin.write(request)
-        self._process.stdin.flush()
-
-    def _reply(self, seconds: float) -> bool | None:
         poller = select.poll()  # select.select fails on the high descriptor numbers of a busy worker
-        poller.register(self._process.stdout, select.POLLIN)
-        if poller.poll(seconds * 1000) and (line := self._process.stdout.readline()):
+        poller.register(self.process.stdout, select.POLLIN)
+        with suppress(BrokenPipeError):
+            self.process.stdin.write(json.dumps(request).encode() + b"\n")
+            self.process.stdin.flush()
+        if poller.poll(seconds * 1000) and (line := self.process.stdout.readline()):
             return json.loads(line)
-        self._kill()
+        self.process.kill()
+        self.process.communicate()
         return None
 
-    def _kill(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.communicate()
-            self._process = None
 
-
-_idle: queue.LifoQueue[_Grader] = queue.LifoQueue()
+_idle: queue.LifoQueue[_Grader | None] = queue.LifoQueue()
 for _ in range(PROCESSES):
-    _idle.put(_Grader())
+    _idle.put(None)
 
 
 def compute_score(
@@ -81,12 +73,17 @@ def compute_score(
 ) -> dict[str, float]:
     """1 for a right answer and 0 for any other. ``grader_error`` is 1 if ``timeout`` seconds gave no verdict.
 
-    Set ``thinking`` if the chat template opens ``<think>``: a response is then wrong unless it closes the tag.
+    A response is wrong if it was cut off, or never closes a ``<think>`` that its prompt opened. A job tells both in
+    ``extra_info``. Outside a job, a response counts as finished, and ``thinking`` tells the second.
     """
-    golds = alternatives(ground_truth)
+    golds, generation = alternatives(ground_truth), (extra_info or {}).get(GENERATION, {})
+    if generation.get("cut_off"):
+        return {"score": 0.0, "acc": 0.0, "grader_error": 0.0}
     grader = _idle.get()
     try:
-        verdict = grader.grade(solution_str, golds, thinking, timeout)
+        if grader is None or grader.process.poll() is not None:
+            grader = _Grader()
+        verdict = grader.ask([solution_str, golds, thinking or generation.get("thinking", False)], timeout)
     finally:
         _idle.put(grader)
     return {"score": float(bool(verdict)), "acc": float(bool(verdict)), "grader_error": float(verdict is None)}

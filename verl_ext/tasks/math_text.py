@@ -2,6 +2,11 @@
 
 import re
 
+GENERATION = "verl_ext_generation"
+"""The entry of ``extra_info`` in which a job tells the reward ``cut_off`` and ``thinking``."""
+CHINESE = "\u4e00-\u9fff"
+FULL_WIDTH = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)} | str.maketrans({"。": ". ", "、": ", "})
+
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _NUMBER = re.compile(r"(-?)([1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.(\d*))?")
