@@ -162,6 +162,12 @@ def test_a_run_begun_under_the_earlier_default_resumes_in_its_own_folder(check, 
         assert save("auto") in check(recipe)[1]
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_manual_names_the_model_that_a_recipe_loads(recipe):
+    model = yaml.safe_load((FOLDER / f"{recipe}.yaml").read_text())["actor_rollout_ref"]["model"]["path"]
+    assert f"| `{recipe}` | `{model.removeprefix('Qwen/')}` |" in (FOLDER.parent / "docs" / "cluster.md").read_text()
+
+
 def test_a_hand_worked_step(check):
     _, output = check("qwen3_14b_math", "ext=both", "ext.replay.ratio=0.3", "ext.replay.tau_max=2")
     assert "Fresh rows: 1,024 a step (128 prompts x 8)" in output and "Optimizer steps: 4 a step" in output

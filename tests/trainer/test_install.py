@@ -1,4 +1,4 @@
-"""The demo, from a wheel installed outside the checkout, watched for memory and sockets."""
+"""The package, installed outside the checkout: its choices, ``init``, and the demo's memory and sockets."""
 
 import contextlib
 import ipaddress
@@ -17,12 +17,13 @@ import pytest
 from harness.lab import kill_tree
 
 from verl_ext.choices import CHOICES, configure
+from verl_ext.cli import main
 from verl_ext.config import parse_config
 
 ROOT = Path(__file__).parents[2]
 
 
-def install(folder, source):
+def install(folder, *source):
     """A new environment with our package alone, which finds the dependencies in this one."""
     venv.create(folder)
     (packages,) = folder.glob("lib/*/site-packages")
@@ -35,7 +36,7 @@ def install(folder, source):
         "install",
         "--quiet",
         "--no-deps",
-        source,
+        *source,
     ]
     subprocess.run(pip, check=True)
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # its own .pth files are not read
@@ -53,6 +54,38 @@ def from_wheel(tmp_path_factory):
 
 def without_checkout():
     return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def files_in(folder):
+    paths = [*folder.glob("recipes/**/*.*"), folder / "scripts" / "slurm.sh"]
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param([], id="wheel"),
+        pytest.param([f"git+file://{ROOT}"], id="git", marks=pytest.mark.slow),
+        pytest.param(["--editable", ROOT], id="editable", marks=pytest.mark.slow),
+    ],
+)
+def test_init_writes_the_recipes_and_a_launcher_that_runs(source, from_wheel, tmp_path):
+    command = install(tmp_path / "venv", *source) if source else from_wheel
+    subprocess.run([command, "init", "my runs/first"], cwd=tmp_path, env=without_checkout(), check=True)
+    folder = tmp_path / "my runs" / "first"
+    assert files_in(folder) == files_in(ROOT)
+    assert b"ray start" in subprocess.check_output(["scripts/slurm.sh", "--dry-run"], cwd=folder)
+
+
+def test_init_fills_in_what_is_missing_and_keeps_what_the_user_changed(tmp_path, capsys):
+    changed, missing = Path("recipes/task/math.yaml"), Path("recipes/task/swe.yaml")
+    assert main(["init", str(tmp_path)]) == 0
+    (tmp_path / changed).write_text("mine")
+    (tmp_path / missing).unlink()
+    assert main(["init", str(tmp_path)]) == 0
+    assert files_in(tmp_path) == {**files_in(ROOT), changed: b"mine"}
+    assert re.findall("Kept (.*?),", capsys.readouterr().out) == [str(tmp_path / changed)]
+    assert main(["init", str(tmp_path / changed)]) == 1 and "Not a directory" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("recipe", [False, True])
