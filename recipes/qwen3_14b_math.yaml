@@ -18,7 +18,7 @@ recipe: qwen3_14b_math
 parallel: {tensor: 4, pipeline: 1, context: 1, rollout: 2}
 
 trainer:
-  nnodes: 4
+  nnodes: 4 # scripts/slurm.sh replaces this with the allocation's
 
 actor_rollout_ref:
   model:

@@ -18,7 +18,7 @@ recipe: qwen3_32b_math
 parallel: {tensor: 8, pipeline: 2, context: 1, rollout: 4}
 
 trainer:
-  nnodes: 8
+  nnodes: 8 # scripts/slurm.sh replaces this with the allocation's
 
 actor_rollout_ref:
   model:

@@ -18,7 +18,7 @@ recipe: qwen3_32b_swe
 parallel: {tensor: 8, pipeline: 2, context: 4, rollout: 4}
 
 trainer:
-  nnodes: 8
+  nnodes: 8 # scripts/slurm.sh replaces this with the allocation's
 
 data:
   max_response_length: 65536

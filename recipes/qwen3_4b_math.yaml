@@ -18,7 +18,7 @@ recipe: qwen3_4b_math
 parallel: {tensor: 2, pipeline: 1, context: 1, rollout: 1}
 
 trainer:
-  nnodes: 1
+  nnodes: 1 # scripts/slurm.sh replaces this with the allocation's
 
 actor_rollout_ref:
   model:

@@ -18,7 +18,7 @@ recipe: qwen3_8b_math
 parallel: {tensor: 2, pipeline: 1, context: 1, rollout: 1}
 
 trainer:
-  nnodes: 2
+  nnodes: 2 # scripts/slurm.sh replaces this with the allocation's
 
 actor_rollout_ref:
   model:
