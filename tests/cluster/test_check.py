@@ -4,16 +4,19 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pyarrow.parquet
 import pytest
+import torch
 from harness.checking import check, ray_cluster, recipe  # noqa: F401
 from harness.settings import ACTOR, MODEL, ROLLOUT
 
 from verl_ext.cpu.launch import cpu_arguments
 from verl_ext.data.prepare import Options, prepare
 from verl_ext.integration.startup.needs import PROGRAMS
+from verl_ext.integration.startup.run_record import RunRecord
 
 # ruff: noqa: F811
 REF = "actor_rollout_ref.ref"
@@ -257,9 +260,31 @@ def test_it_says_whether_the_job_starts_or_resumes(check, tmp_path):
     folder = tmp_path / "run"
     arguments = [*recipe("qwen3_4b_math"), f"trainer.default_local_dir={folder}"]
     assert f"This run: starts in {folder}\n" in check(*arguments)[1]
-    (folder / "global_step_20").mkdir(parents=True)
+    (folder / "global_step_20/actor/huggingface").mkdir(parents=True)
     (folder / "latest_checkpointed_iteration.txt").write_text("20")
     assert f"This run: resumes from {folder / 'global_step_20'}" in check(*arguments)[1]
+
+
+def test_a_checkpoint_that_cannot_be_resumed_is_refused_with_its_fault(job, tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "fixtures" / "format_2.tar.xz") as archive:
+        archive.extractall(tmp_path / "run", filter="data")
+    checkpoint = tmp_path / "run" / "global_step_5"
+    checkpoint.with_name("latest_checkpointed_iteration.txt").write_text("5")
+    run = "trainer.default_local_dir=run transfer_queue.backend.SimpleStorage.num_data_storage_units=1"
+    assert_refused(job(run), f"{checkpoint}/actor is missing")
+    (checkpoint / "actor/huggingface").mkdir(parents=True)
+    assert_passes(job(run))
+
+    torch.save({"_sampler_iter_state": {"samples_yielded": 20}}, checkpoint / "data.pt")
+    assert_passes(job(run), "had read 20 rows of its epoch, and the training set now has 8")
+    assert_refused(job(f"{run} trainer.total_epochs=2"), "8 rows ends at step 4")
+
+    RunRecord(run="a", earlier_steps=[], slurm_job=None, settings={"ext.seed": 0}, weights_only=True).write(checkpoint)
+    assert_refused(job(f"{run} ext.seed=1"), "another run's, with these settings changed: ext.seed (0 -> 1)")
+    assert_refused(job(run), "only the weights", "load_contents=[model]")
+
+    (checkpoint / "verl_ext/state.json").write_text('{"format": 2, "wri')
+    assert_refused(job(f"{run} {ACTOR}.checkpoint.load_contents=[model]"), "state.json is missing or truncated")
 
 
 @pytest.mark.slow

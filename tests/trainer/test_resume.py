@@ -6,9 +6,13 @@ import shutil
 import pytest
 from harness.lab import TRAINING
 from harness.records import identity, question
-from harness.scenarios import ONE_RANK
+from harness.scenarios import OFFLINE_WANDB, ONE_RANK
 from harness.settings import ACTOR
 
+from verl_ext.analysis import curves
+from verl_ext.analysis.logs import read_metrics
+from verl_ext.integration.export import export
+from verl_ext.integration.startup.folder_lock import LOCK
 from verl_ext.integration.startup.resume import describe_start
 from verl_ext.integration.startup.run_record import read_record
 
@@ -47,7 +51,8 @@ def test_our_state_is_whole_before_verls_marker_moves(runs):
 
 def test_the_checkpoints_of_four_earlier_processes_are_rotated(runs):
     assert len(list(runs.killed_in_save.checkpoints.glob("global_step_*"))) == 5
-    (kept,) = runs.restarted.checkpoints.glob("global_step_*")
+    best, kept = sorted(runs.restarted.checkpoints.glob("global_step_*"))
+    assert best.name == "global_step_2" and read_record(best).weights_only  # the only one that was validated
     assert kept.name == "global_step_6" and (kept / "actor").is_dir() and (kept / "verl_ext").is_dir()
 
 
@@ -57,10 +62,10 @@ def test_check_sees_the_settings_that_the_trainer_recorded(runs):
 
 @pytest.fixture(scope="module")
 def stopped(runs, lab):
-    """A restart with another learning rate, asked to stop as it begins a save that a validation follows."""
+    """A restart with another gradient clip, asked to stop as it begins a save that a validation follows."""
     request = lab.folder / "stopped" / "checkpoints" / "global_step_4"
     schedule = ["trainer.val_before_train=true", "trainer.test_freq=2", "trainer.max_actor_ckpt_to_keep=1"]
-    overrides = [*ONE_RANK, *schedule, f"{ACTOR}.optim.lr=1e-4"]
+    overrides = [*ONE_RANK, *schedule, f"{ACTOR}.grad_clip=0.5"]
     return lab.train("stopped", overrides, resume=(runs.one_rank, 3), variables={"VERL_EXT_STOP_FILE": str(request)})
 
 
@@ -72,8 +77,65 @@ def test_a_restart_validates_neither_first_nor_between_its_last_save_and_its_exi
 
 
 def test_a_resume_with_other_settings_names_them_and_keeps_the_first_runs_checkpoints(stopped):
-    assert f"global_step_3, with these settings changed: {ACTOR}.optim.lr (0.0003 -> 0.0001), trainer." in stopped.log
+    assert f"global_step_3, with these settings changed: {ACTOR}.grad_clip (1.0 -> 0.5), trainer." in stopped.log
     assert len(list(stopped.checkpoints.glob("global_step_*/actor"))) == 4
+
+
+@pytest.fixture(scope="module")
+def shortened(runs, lab):
+    """A restart on 16 of the 128 rows, which logs into a copy of the first start's file whose last line is cut."""
+    log = lab.folder / "shortened.jsonl"
+    if not (lab.folder / "shortened" / "status").exists():
+        log.write_bytes((runs.one_rank.folder / "metrics.jsonl").read_bytes()[:-100])
+    overrides = [
+        *(*ONE_RANK, "data.train_max_samples=16", "trainer.total_training_steps=7", "trainer.logger=[file,wandb]"),
+        *("trainer.test_freq=1", "trainer.max_actor_ckpt_to_keep=1"),
+        "reward.custom_reward_function.path=pkg://harness.folder_user",
+        "trainer.checkpoint_callback_class=harness.folder_user.Callback",
+    ]
+    variables = {**OFFLINE_WANDB, "VERL_FILE_LOGGER_PATH": str(log)}
+    return lab.train("shortened", overrides, resume=(runs.one_rank, 3), variables=variables)
+
+
+def test_a_shorter_training_set_begins_a_new_pass_and_says_so_before_a_model_loads(shortened):
+    assert "now has 16, so a new pass over the data begins" in shortened.log.partition("create worker group")[0]
+    assert set(TRAINING[:16]) <= {question(row) for row in shortened.rows("dispatch")}
+
+
+def test_a_restart_adds_to_the_file_log_which_reads_as_one_run(shortened, runs, lab):
+    log = lab.folder / "shortened.jsonl"
+    assert log.read_bytes().startswith((runs.one_rank.folder / "metrics.jsonl").read_bytes()[:-100] + b"\n")
+    metrics = read_metrics(log)
+    assert list(metrics) == list(range(8)) and metrics[3] == runs.one_rank.metrics[3]
+    assert metrics[4] != runs.one_rank.metrics[4]
+
+
+def test_a_restart_goes_on_in_the_same_wandb_run(shortened, runs):
+    first, second = (
+        [path.name for path in run.folder.glob("wandb/offline-*/*.wandb")] for run in (runs.one_rank, shortened)
+    )
+    assert first == second != []
+
+
+def test_rotation_keeps_the_best_weights_and_the_users_files(shortened, lab, tmp_path):
+    def files(step):
+        return {path.name for path in (shortened.checkpoints / f"global_step_{step}").rglob("*") if path.is_file()}
+
+    def best_of(steps):
+        return curves.best_step(curves.curve({step: metrics[step] for step in steps}, curves.benchmarks_of(metrics)))
+
+    metrics = read_metrics(lab.folder / "shortened.jsonl")
+    assert best_of(range(4, 8)) == 5  # the first start's checkpoints had other settings, and are not rotated
+    assert files(4) == files(6) == {"notes.txt", "README.md"}
+    assert "optim_world_size_1_rank_0.pt" in files(7) - files(5)
+    assert "global_step_5 to" in export(shortened.checkpoints, tmp_path / "kept", "5")
+    assert f"global_step_{best_of(range(1, 8))} to" in export(shortened.checkpoints, tmp_path / "best", "best")
+
+
+def test_the_folder_is_held_while_the_job_lives(shortened, runs):
+    (second,) = shortened.events("second job")
+    assert "is in use by a live job" in second["error"] and not (shortened.checkpoints / LOCK).exists()
+    assert (runs.killed_in_save.checkpoints / LOCK).exists() and runs.restarted.status == 0
 
 
 def test_a_stock_checkpoint_resumes_at_an_epochs_end_with_an_empty_pool(runs):

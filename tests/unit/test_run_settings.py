@@ -3,10 +3,11 @@
 import json
 
 import pytest
-from harness.settings import ACTOR, compose_config
+from harness.settings import ACTOR, MODEL, ROLLOUT, compose_config
 from omegaconf import OmegaConf
 
 from verl_ext.errors import ExtError
+from verl_ext.integration.startup.admission import admit
 from verl_ext.integration.startup.resume import MARKER, describe_start
 from verl_ext.integration.startup.run_record import RECORD, RunRecord
 from verl_ext.integration.startup.run_settings import settings_of
@@ -34,6 +35,7 @@ def config(stock, tmp_path):
 def save(tmp_path):
     def write(settings, slurm_job=None):
         RunRecord(run="a", earlier_steps=[], slurm_job=slurm_job, settings=settings).write(tmp_path / "global_step_3")
+        (tmp_path / "global_step_3/actor/huggingface").mkdir(parents=True, exist_ok=True)
         (tmp_path / MARKER).write_text("3")
         return tmp_path / "global_step_3"
 
@@ -57,6 +59,28 @@ def test_a_resume_names_each_changed_setting_once(config, save):
     )
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [(f"{MODEL}.path", "Qwen/Qwen3-8B"), (f"{ACTOR}.optim.lr", 2e-6), ("ext.name", "replay")]
+    + [(key, 1) for key in ("seed", "data.seed", "ext.seed")],
+)
+def test_another_runs_checkpoint_is_refused_unless_it_is_named(config, save, key, value):
+    folder = save(settings_of(config({"seed": 0})))
+    with pytest.raises(ExtError, match=rf"another run's, with these settings changed: {key} \(.*from_path={folder}"):
+        admit(config({key: value}))
+    admit(config({key: value, "trainer.resume_mode": "resume_path", "trainer.resume_from_path": str(folder)}))
+    admit(config({key: value, "trainer.resume_mode": "disable"}))
+    (folder / RECORD).unlink()
+    admit(config({key: value}))
+
+
+def test_other_seeds_sizes_and_spellings_of_the_models_folder_resume(config, save, tmp_path):
+    (tmp_path / "link").symlink_to("model")
+    save(settings_of(config({f"{MODEL}.path": f"{tmp_path}/model/"})))
+    others = {"seed": 0, f"{ROLLOUT}.seed": 5, f"{ACTOR}.ppo_max_token_len_per_gpu": 99, "ext.replay.tau_max": 1}
+    admit(config({f"{MODEL}.path": str(tmp_path / "link"), **others}))
+
+
 def test_a_restart_and_a_release_are_no_difference(config, save):
     settings = settings_of(config())
     del settings["ext.replay.tau_max"], settings["data.seed"]
@@ -68,6 +92,8 @@ def test_a_restart_and_a_release_are_no_difference(config, save):
         "trainer.resume_mode": "resume_path",
         "trainer.resume_from_path": str(folder),
         "ext.plugin": "9.9",
+        "seed": 0,
+        f"{ACTOR}.checkpoint.async_save": True,
     }
     assert describe_start(config(restart)) == f"resumes from {folder}, with the same settings"
 

@@ -1,10 +1,15 @@
 """What a run knows of its earlier starts: which checkpoints are its own, and which validations are done."""
 
+import math
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
+from verl_ext.core.scores import scores
+from verl_ext.integration.driver.rotation import model_files
 from verl_ext.integration.startup import resume
 from verl_ext.integration.startup.run_record import RunRecord, read_record
 from verl_ext.integration.startup.run_settings import is_same_experiment, settings_of
@@ -23,8 +28,14 @@ class History:
         self._restarts_from = None if is_named else folder
         record = read_record(self._restarts_from) if self._restarts_from else None
         self._validation_due = record is not None and record.validation_due
+        self.rows_before = record.rows if record else None
         self.run, self._steps = uuid.uuid4().hex, []
-        # A second seed that resumes the first one's folder by mistake must not remove that one's results.
+        self._files_before: dict[str, int] = {}
+        # A Slurm job that is requeued before its first save has no record to go by.
+        job = resume.slurm_job()
+        first = uuid.uuid5(uuid.NAMESPACE_URL, f"{self.root}#{job}").hex if job else self.run
+        self.origin = (record.origin or record.run) if record else first
+        # A variant that resumes the first one's folder by mistake must not remove that one's results.
         if folder and record and (is_same_job or is_same_experiment(record.settings, self._settings)):
             self.run, self._steps = record.run, [*record.earlier_steps, resume.step_of(folder)]
         self.leaves_earlier_checkpoints = self._restarts_from is not None and not self._steps
@@ -39,10 +50,13 @@ class History:
         is_done = resume.is_requeued() and note.is_file() and note.read_text() == resume.slurm_job()
         return trainer.val_before_train and not is_done
 
-    def record_save(self, step: int, validation_due: bool) -> None:
+    def record_save(self, step: int, validation_due: bool, rows: int) -> None:
         """Before the save, so that a half-written folder can be told from another run's."""
+        self._files_before = model_files(self._folder(step))
         RunRecord(
             run=self.run,
+            origin=self.origin,
+            rows=rows,
             earlier_steps=[each for each in self._steps if self._folder(each).exists()],
             slurm_job=resume.slurm_job(),
             settings=self._settings,
@@ -50,14 +64,23 @@ class History:
         ).write(self._folder(step))
         self._steps.append(step)
 
-    def record_validation(self, step: int) -> None:
+    def record_files(self, step: int) -> None:
+        """After verl's save. What an earlier attempt at this step left, and verl did not write again, is not verl's."""
+        files = model_files(self._folder(step)).items() - self._files_before.items()
+        self._amend(step, files=sorted(name for name, _ in files))
+
+    def record_validation(self, step: int, metrics: Mapping[str, float]) -> None:
         folder = self._folder(step)
         if step in self._steps or folder == self._restarts_from:
-            if (record := read_record(folder)) and record.validation_due:
-                record.model_copy(update={"validation_due": False}).write(folder)
+            found = {name: float(score) for name, score in scores(metrics).items() if math.isfinite(score)}
+            self._amend(step, validation_due=False, scores=found)
         elif job := resume.slurm_job():
             self.root.mkdir(parents=True, exist_ok=True)
             (self.root / VALIDATED).write_text(job)
+
+    def _amend(self, step: int, **values: Any) -> None:
+        if record := read_record(self._folder(step)):
+            record.model_copy(update=values).write(self._folder(step))
 
     def _folder(self, step: int) -> Path:
         return self.root / f"global_step_{step}"

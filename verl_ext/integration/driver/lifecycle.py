@@ -1,17 +1,23 @@
 """The overrides of verl's V1 trainer that concern a run's start and end. Each one calls the original."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from omegaconf import DictConfig
 from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.v1 import trainer_base
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
 from verl_ext.integration.driver import preemption
 from verl_ext.integration.driver.history import History
+from verl_ext.integration.driver.patching import wrapping
 from verl_ext.integration.driver.rotation import limits_of, rotate
-from verl_ext.integration.startup import resume
+from verl_ext.integration.driver.tracking import continuing
+from verl_ext.integration.startup import data_position, resume
+from verl_ext.integration.startup.admission import check_checkpoint
+from verl_ext.integration.startup.folder_lock import FolderLock
 from verl_ext.integration.startup.weights import fetch_weights
 
 
@@ -21,9 +27,13 @@ class Lifecycle(PPOTrainer):
     total_training_steps: int
 
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
+        self._lock = FolderLock(resume.run_folder(config)) if resume.may_save(config) else None
+        if self._lock:
+            self._lock.take()  # before the folder is read
+        check_checkpoint(config)
         self._history = History(config)  # before verl writes what it derives into the config
         self._saved_step: int | None = None
-        self._saves_in_background = bool(config.actor_rollout_ref.actor.checkpoint.get("async_save"))
+        self._begins_new_pass = False
         _say(f"this run {resume.describe_start(config)}.")
         if self._history.leaves_earlier_checkpoints and limits_of(config.trainer):
             _say("the checkpoints that are there now may be another run's, so they will not be rotated.")
@@ -31,9 +41,23 @@ class Lifecycle(PPOTrainer):
             config.trainer.resume_mode = "auto"
         super().__init__(config, *args, **kwargs)
         if resume.slurm_job():
-            if self._saves_in_background:
-                _say("checkpoint.async_save is on, so this run can't save and stop when Slurm warns it.")
             fetch_weights(config, self.use_critic)
+
+    def _init_dataloader(self) -> None:
+        super()._init_dataloader()
+        if checkpoint := resume.resume_folder(self.config):
+            rows, read = len(self.train_dataset), data_position.rows_read(checkpoint)
+            data_position.require_steps_left(self.config, checkpoint, rows)
+            self._begins_new_pass = read > rows
+            if self._begins_new_pass:
+                _say(data_position.describe_new_pass(read, rows))
+            elif (before := self._history.rows_before) not in (None, rows):
+                _say(f"the training set had {before:,} rows and now has {rows:,}. Its epoch goes on after {read:,}.")
+
+    def _load_checkpoint(self) -> None:
+        super()._load_checkpoint()
+        if self._begins_new_pass:
+            self.train_dataloader.next_iter_state = None
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
         trainer = self.config.trainer
@@ -41,41 +65,64 @@ class Lifecycle(PPOTrainer):
         if validates != trainer.val_before_train:
             _say("validating the checkpoint's step." if validates else "a restart does not validate before training.")
         trainer.val_before_train = validates
-        super().fit(*args, **kwargs)
+        try:
+            with wrapping(trainer_base, "Tracking", partial(continuing, self._history.origin)):
+                super().fit(*args, **kwargs)
+        finally:
+            if self._lock:
+                self._lock.release()
 
     def step(self, metrics: dict, timing_raw: dict) -> KVBatchMeta:
         batch = super().step(metrics, timing_raw)
+        self._confirm_folder()
         if self._should_stop() and not self._is_due(self.config.trainer.save_freq):  # otherwise verl is about to save
             self._save_checkpoint()
         return batch
 
     def _save_checkpoint(self) -> None:
-        history, limits = self._history, limits_of(self.config.trainer)
-        if not self._saves_in_background:  # make room first, as verl does
-            rotate(history.root, history.run, {model: max(limit - 1, 1) for model, limit in limits.items()})
-        history.record_save(self.global_steps, validation_due=self._is_due(self.config.trainer.test_freq))
-        with _keeping_two(self.config.trainer, limits):
+        history, step, limits = self._history, self.global_steps, limits_of(self.config.trainer)
+
+        def list_files_first(stock: Callable, *args: Any, **kwargs: Any) -> None:
+            history.record_files(step)  # what the user's callback adds is the user's
+            stock(*args, **kwargs)
+
+        # Make room first, as verl does.
+        rotate(history.root, history.run, {model: max(limit - 1, 1) for model, limit in limits.items()})
+        history.record_save(step, self._is_due(self.config.trainer.test_freq), rows=len(self.train_dataset))
+        with (
+            _without_verls_rotation(self.config.trainer),
+            wrapping(self.checkpoint_callback, "on_save", lambda stock: partial(list_files_first, stock)),
+        ):
             super()._save_checkpoint()
-        if not self._saves_in_background:
-            self._saved_step = self.global_steps
-            preemption.report_save()
-        rotate(history.root, history.run, limits)
+        self._saved_step = step
+        preemption.report_save()
+        self._rotate()
         self._stop_if_asked()
 
     def _validate(self) -> dict[str, float]:
         metrics = super()._validate()
         if not self.config.trainer.val_only:
-            self._history.record_validation(self.global_steps)
+            self._confirm_folder()
+            self._history.record_validation(self.global_steps, metrics)
+            self._rotate()  # an earlier best may be the best no longer
             self._stop_if_asked()
         return metrics
+
+    def _confirm_folder(self) -> None:
+        if self._lock:
+            self._lock.confirm()
+
+    def _rotate(self) -> None:
+        if self._lock:
+            self._lock.confirm()
+            rotate(self._history.root, self._history.run, limits_of(self.config.trainer))
 
     def _is_due(self, frequency: int) -> bool:
         is_last = self.global_steps >= self.total_training_steps
         return frequency > 0 and (is_last or self.global_steps % frequency == 0)
 
     def _should_stop(self) -> bool:
-        has_steps_left = self.global_steps < self.total_training_steps
-        return has_steps_left and not self._saves_in_background and preemption.stop_requested()
+        return self.global_steps < self.total_training_steps and preemption.stop_requested()
 
     def _stop_if_asked(self) -> None:
         """Make this step the last, if it is saved. A validation that is due is left to the restart."""
@@ -87,13 +134,10 @@ class Lifecycle(PPOTrainer):
 
 
 @contextmanager
-def _keeping_two(trainer: DictConfig, limits: Mapping[str, int]) -> Iterator[None]:
-    """With a limit of 1, verl removes the last whole checkpoint's model before its marker names the new one."""
-    safe: dict[str, Any] = {f"max_{model}_ckpt_to_keep": max(limit, 2) for model, limit in limits.items()}
-    if "remove_previous_ckpt_in_save" in trainer:
-        safe["remove_previous_ckpt_in_save"] = False
-    given = {key: trainer[key] for key in safe}
-    trainer.merge_with(safe)
+def _without_verls_rotation(trainer: DictConfig) -> Iterator[None]:
+    keys = ("max_actor_ckpt_to_keep", "max_critic_ckpt_to_keep", "remove_previous_ckpt_in_save")
+    given = {key: trainer[key] for key in keys if key in trainer}
+    trainer.merge_with(dict.fromkeys(given))
     try:
         yield
     finally:

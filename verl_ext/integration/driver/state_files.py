@@ -55,8 +55,8 @@ def writing_state(checkpoint: Path, state: dict[str, Any]) -> Iterator[Path]:
     draft.rename(final)
 
 
-def read_state(checkpoint: Path, tokenizer: str, storage_units: int) -> SavedState | None:
-    """None if the checkpoint was written without the plugin."""
+def read_state(checkpoint: Path, tokenizer: str | None, storage_units: int) -> SavedState | None:
+    """None if the checkpoint was written without the plugin. ``tokenizer`` is compared if it is known."""
     folder = checkpoint / FOLDER
     if not folder.exists():
         return None
@@ -70,7 +70,7 @@ def read_state(checkpoint: Path, tokenizer: str, storage_units: int) -> SavedSta
     if _digest(document.get("state")) != document.get("sha256"):
         raise _refusal(path, "does not match its checksum", folder)
     saved = SavedState(path, upgrade(document["state"], document["format"]))
-    if saved.state["tokenizer"] != tokenizer:
+    if tokenizer not in (None, saved.state["tokenizer"]):
         remedy = "Point actor_rollout_ref.model.path or .tokenizer_path at the tokenizer of that run"
         raise _refusal(path, "holds token ids from another tokenizer", folder, remedy)
     if saved.snapshot is not None:

@@ -14,6 +14,7 @@ from verl_ext.config import ExtConfig
 from verl_ext.errors import ExtError
 from verl_ext.integration.settings import is_requested, read_ext
 from verl_ext.integration.startup import preflight
+from verl_ext.integration.startup.admission import admit
 from verl_ext.integration.startup.cautions import cautions
 from verl_ext.integration.startup.compose import compose
 from verl_ext.integration.startup.data_files import DataFiles
@@ -66,7 +67,7 @@ def _examine(config: DictConfig) -> tuple[dict[str, str], list[str]]:
     ext = preflight.narrow(config, read_ext(config))[0] if is_requested(config) else ExtConfig()
     model, data = read_sizes(config.actor_rollout_ref.model), DataFiles(config, ext.swe)
     findings: list[Finding] = [
-        *(_method_refusals(config) if is_requested(config) else ()),
+        *(_start_refusals(config) if is_requested(config) else ()),
         *map(Caution, cautions(config, ext)),
         *(list(map(Refusal, divisibility_problems(config, model.shape))) or _verl_refusals(config)),
         *length_findings(config, model),
@@ -83,7 +84,7 @@ def _examine(config: DictConfig) -> tuple[dict[str, str], list[str]]:
         text = "{0.what} is missing here. The job will stop if its nodes lack it too. {0.remedy}"
         findings += [Caution(text.format(need)) for need in missing_here(needs)]
     notes = [f"Warning: {each.text}" for each in findings if isinstance(each, Caution)]
-    if refusals := [each.text for each in findings if isinstance(each, Refusal)]:
+    if refusals := dict.fromkeys(each.text for each in findings if isinstance(each, Refusal)):
         raise ExtError("\n".join([*refusals, *notes]))
     table = _table(config, ext, model, data)
     if is_in_job:
@@ -101,11 +102,12 @@ def _require_counts(config: DictConfig) -> None:
             raise ExtError(f"{key}={value} must be a number, 1 or more.")
 
 
-def _method_refusals(config: DictConfig) -> Iterator[Refusal]:
-    try:
-        preflight.check(config)
-    except ExtError as error:
-        yield Refusal(str(error))
+def _start_refusals(config: DictConfig) -> Iterator[Refusal]:
+    for check in (preflight.check, admit):
+        try:
+            check(config)
+        except ExtError as error:
+            yield Refusal(str(error))
 
 
 def _verl_refusals(config: DictConfig) -> Iterator[Refusal]:

@@ -9,9 +9,12 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from verl_ext.config import SweConfig
 from verl_ext.errors import ExtError
+from verl_ext.integration.settings import is_requested
+from verl_ext.integration.startup import data_position
 from verl_ext.integration.startup.data_summary import SUFFIXES, DataSummary, summarise_file
 from verl_ext.integration.startup.findings import Caution, Finding, Need, Refusal
 from verl_ext.integration.startup.needs import sandbox_findings
+from verl_ext.integration.startup.resume import resume_folder
 
 _TRAIN, _VALIDATION = "data.train_files", "data.val_files"
 _STOCK_AGENTS = ("single_turn_agent", "tool_agent")
@@ -28,7 +31,7 @@ class DataFiles:
         self._is_custom = config.data.custom_cls.path is not None
         self.findings: list[Finding] = []
         self._rows = {key: None if self._is_custom else self._read(key) for key in (_TRAIN, _VALIDATION)}
-        self.findings += self._size_findings()
+        self.findings += [*self._size_findings(), *self._resume_findings()]
         kinds = {kind for summary in self._used for kind in summary.task_kinds}
         self.findings += sandbox_findings(swe, kinds, is_complete=None not in self._rows.values())
 
@@ -126,6 +129,16 @@ class DataFiles:
                 f"trainer.total_training_steps={trainer.total_training_steps}, without verl's last save and "
                 "validation. Raise the first, or lower the second."
             )
+
+    def _resume_findings(self) -> Iterator[Finding]:
+        rows = self._rows[_TRAIN]
+        try:
+            if rows and is_requested(self._config) and (checkpoint := resume_folder(self._config)):
+                data_position.require_steps_left(self._config, checkpoint, rows)
+                if (read := data_position.rows_read(checkpoint)) > rows:
+                    yield Caution(data_position.describe_new_pass(read, rows))
+        except ExtError as error:
+            yield Refusal(str(error))
 
 
 def _unknown_sources(sources: set[str]) -> list[str]:

@@ -32,6 +32,11 @@ def run_folder(config: DictConfig) -> Path:
     return Path(config.trainer.default_local_dir).absolute()
 
 
+def may_save(config: DictConfig) -> bool:
+    """The launcher can ask for a save, whatever ``save_freq`` says."""
+    return not config.trainer.val_only and (config.trainer.save_freq > 0 or STOP_VARIABLE in os.environ)
+
+
 def resume_folder(config: DictConfig) -> Path | None:
     trainer = config.trainer
     if trainer.val_only:
@@ -54,8 +59,18 @@ def latest_checkpoint(root: Path) -> Path | None:
     return folder if folder.exists() else None
 
 
+def checkpoints_in(root: Path) -> list[Path]:
+    """Oldest first."""
+    found = (each for each in root.glob("global_step_*") if each.name.removeprefix("global_step_").isdecimal())
+    return sorted(found, key=step_of)
+
+
 def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("global_step_"))
+    """As verl reads it."""
+    step = checkpoint.name.rpartition("global_step_")[2]
+    if not step.isdecimal():
+        raise ExtError(f"{checkpoint} is no checkpoint's folder, whose name ends in global_step_N.")
+    return int(step)
 
 
 def slurm_job() -> str | None:

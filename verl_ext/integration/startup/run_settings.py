@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from importlib.resources import files
@@ -15,39 +16,63 @@ from omegaconf.errors import OmegaConfBaseException
 _INCIDENTAL = re.compile(
     r"^(ray_kwargs|transfer_queue|ext\.plugin|trainer\.(device|resume_mode|resume_from_path))(\.|$)"
     r"|(^|\.)(_target_|\w+_dir|(experiment|project)_name|\w*profiler|prometheus)(\.|$)"
+    r"|\.(async_save|use_checkpoint_opt_param_scheduler)$"
 )
-"""Where a run is hosted, what it is called and where it writes. These may differ at every restart."""
+"""Where a run is hosted, what it is called and where it writes, which may differ at every restart; and what the plugin
+sets itself."""
+_MODELS = ("actor_rollout_ref.model.path", "critic.model.path")
+_DEFINING = (
+    *_MODELS,
+    "seed",
+    "data.seed",
+    "ext.seed",
+    "actor_rollout_ref.actor.optim.lr",
+    "critic.optim.lr",
+    "ext.name",
+)
 _SECRET = re.compile(r"(key|token|secret|password|passwd|credentials?|auth|authorization)(\.|$)", re.IGNORECASE)
 _HIDDEN = "hidden:"
 _ABSENT = object()
 
 
 def settings_of(config: DictConfig) -> dict[str, Any]:
-    """Dotted key -> value. A key that the user added may hold a secret under any name, and so may a URL, so their
-    text is replaced by a checksum that is too short to identify it."""
-    settings = {}
-    for key, value in _leaves(config):
-        is_added = not _is_declared(key)
-        if _INCIDENTAL.search(key) or (is_added and _SECRET.search(key)):
-            continue
-        text = json.dumps(value, default=str)
-        if "://" in text.replace("pkg://", "") or (is_added and '"' in text):
-            settings[key] = _HIDDEN + hashlib.sha256(text.encode()).hexdigest()[:4]
-        else:
-            settings[key] = json.loads(text, parse_constant=str)  # JSON has no infinity, and NaN equals nothing
-    return settings
+    """Dotted key -> value."""
+    return {
+        key: stored(key, value)
+        for key, value in _leaves(config)
+        if not _INCIDENTAL.search(key) and (_is_declared(key) or not _SECRET.search(key))
+    }
+
+
+def stored(key: str, value: Any) -> Any:
+    """A key that the user added may hold a secret under any name, and so may a URL, so their text is replaced by a
+    checksum that is too short to identify it."""
+    text = json.dumps(value, default=str)
+    if "://" in text.replace("pkg://", "") or (not _is_declared(key) and '"' in text):
+        return _HIDDEN + hashlib.sha256(text.encode()).hexdigest()[:4]
+    return json.loads(text, parse_constant=str)  # JSON has no infinity, and NaN equals nothing
 
 
 def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    """One phrase for each change. A declared key that one side lacks came or went with a release, and is none."""
+    """One phrase for each change. A key of verl's or ours that one side lacks came or went with a release."""
     changes = {}
     for key in sorted({*saved, *current}):
         old, new = saved.get(key, _ABSENT), current.get(key, _ABSENT)
-        if old != new and not (_ABSENT in (old, new) and _is_declared(key)):
+        if old != new and not (_ABSENT in (old, new) and (_is_declared(key) or key == "seed")):
             changes[key] = f"{_shown(old)} -> {_shown(new)}"
     # verl copies some settings to several keys. Only the source is named.
     at_source = {change for key, change in changes.items() if not _is_copy(key)}
     return [f"{key} ({change})" for key, change in changes.items() if not (_is_copy(key) and change in at_source)]
+
+
+def defining_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """The changes that make another run: of its model, seed, learning rate or choice."""
+
+    def is_one_folder(key: str) -> bool:
+        return key in _MODELS and os.path.realpath(str(saved[key])) == os.path.realpath(str(current[key]))
+
+    keys = [key for key in _DEFINING if key in saved and key in current and not is_one_folder(key)]
+    return differences({key: saved[key] for key in keys}, {key: current[key] for key in keys})
 
 
 def is_same_experiment(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
