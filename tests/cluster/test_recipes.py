@@ -142,7 +142,7 @@ def test_what_main_ppo_sends_to_ray_needs_none_of_the_launching_processs_resolve
 @pytest.mark.parametrize(("arm", "overrides"), [("thin", "ext=thin"), ("auto_50", "ext.auto.generation_share=0.5")])
 def test_a_tuned_choice_is_the_benchmarks_arm_of_that_name(check, arm, overrides):
     printed = yaml.safe_load(check("qwen3_4b_math", overrides, "--cfg=job", "--package=ext")[1])
-    del printed["plugin"], printed["name"]
+    del printed["plugin"], printed["name"], printed["seed"]
     assert Auto(parse_config(printed)).settings().model_dump() == Auto(ARMS[arm].config(0)).settings().model_dump()
 
 
@@ -169,7 +169,8 @@ def test_the_manual_names_the_model_that_a_recipe_loads(recipe):
 
 
 def test_a_hand_worked_step(check):
-    _, output = check("qwen3_14b_math", "ext=both", "ext.replay.ratio=0.3", "ext.replay.tau_max=2")
+    methods = ["ext=both", "ext.skip_zero_advantage=true", "ext.replay.ratio=0.3", "ext.replay.tau_max=2"]
+    _, output = check("qwen3_14b_math", *methods)
     assert "Fresh rows: 1,024 a step (128 prompts x 8)" in output and "Optimizer steps: 4 a step" in output
     assert "512 fresh + 154 replayed + 6 padding rows; realised ratio 0.301" in output  # 32 cells of 21
     assert f"at most 3,072 rows and {3072 * (28 * 18432 + 40 * 16384):,} bytes" in output
