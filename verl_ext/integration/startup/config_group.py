@@ -66,10 +66,12 @@ class StartupChecks(Callback):
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
+            from verl_ext.integration.startup.admission import admit
             from verl_ext.integration.startup.preflight import check, check_installation
 
             check_installation()
             check(config)
+            admit(config)
         except ExtError as error:
             raise SystemExit(f"verl_ext: {error}") from None
         except Exception as error:
