@@ -49,6 +49,7 @@ def assert_has_the_trainers_log_probs(out, run, step):
 def test_the_shards_of_one_and_two_ranks_load_with_the_trainers_log_probs(export, run, options, step, tmp_path):
     said = f"Wrote {run.checkpoints}/global_step_{step} to {tmp_path}/out, in float32.\n"
     assert export(run.checkpoints, *options) == (0, said)
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
     assert_has_the_trainers_log_probs(tmp_path / "out", run, step)
 
 

@@ -1,8 +1,11 @@
 """One live job in a folder. The first job is a process of its own, which gives another host's name."""
 
+import errno
+import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -20,8 +23,10 @@ lock = folder_lock.FolderLock(pathlib.Path(sys.argv[1]))
 lock.take()
 print("held", flush=True)
 sys.stdin.readline()
-lock.confirm()
-lock.release()
+try:
+    lock.confirm()
+finally:
+    lock.release()
 """
 
 
@@ -48,7 +53,8 @@ def test_a_second_job_is_refused_until_the_first_ends(first, tmp_path):
     for attempt in (second.refuse_if_renewed, second.take):
         with pytest.raises(ExtError, match=rf"in use by a live job \(process {holder.pid} on node-7"):
             attempt()
-    assert holder.communicate("\n")[1] == "" and not list(tmp_path.iterdir())
+    holder.communicate("\n")
+    assert holder.returncode == 0 and not list(tmp_path.iterdir())
     second.take()
 
 
@@ -70,6 +76,24 @@ def test_a_job_that_was_taken_for_dead_stops_when_it_wakes(first, tmp_path):
     holder.send_signal(signal.SIGCONT)
     assert "taken by another job" in holder.communicate("\n")[1]
     second.confirm()
+
+
+def test_renewal_begins_again_after_the_file_system_has_failed_for_a_while(first, tmp_path, monkeypatch):
+    def fail(*args, **kwargs):
+        raise OSError(errno.EIO, "the server is away")
+
+    lock = FolderLock(tmp_path)
+    lock.take()
+    with monkeypatch.context() as outage:
+        outage.setattr(os, "utime", fail)
+        for _ in range(600):
+            if lock._lease.compromise:
+                break
+            time.sleep(0.05)
+    assert lock._lease.compromise
+    lock.confirm()
+    with pytest.raises(ExtError, match="in use"):
+        FolderLock(tmp_path).refuse_if_renewed()
 
 
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):

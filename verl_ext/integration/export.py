@@ -161,6 +161,7 @@ def _finish(draft: Path) -> str:
         raise ValueError("it has no tokenizer")
     sizes: Counter[str] = Counter()
     for path in _weights(draft):
+        shutil.copymode(draft / "config.json", path)  # safetensors writes for the owner alone, whatever the umask
         with safe_open(path, "pt") as file:
             for tensor in map(file.get_slice, file.keys()):
                 sizes[tensor.get_dtype()] += math.prod(tensor.get_shape())
