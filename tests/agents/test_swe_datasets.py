@@ -14,7 +14,8 @@ from test_swe_sandbox import MEND, bash, passes
 
 from verl_ext.cli import main
 from verl_ext.tasks.swe.errors import TaskError
-from verl_ext.tasks.swe.grading import matches_expected
+from verl_ext.tasks.swe.expected_rule import fault_in
+from verl_ext.tasks.swe.reports import Outcome, Report
 from verl_ext.tasks.swe.task import SweTask
 
 PYTEST = "/usr/bin/python3 -m pytest -rA"
@@ -58,14 +59,19 @@ def test_an_r2e_gym_row_must_match_its_expected_output_even_where_that_is_a_fail
 
 
 def test_extra_missing_or_differently_ended_tests_do_not_match():
-    log = "= short test summary info =\nPASSED t.py::a\nERROR t.py::B::c[x] - boom\nSKIPPED [1] t.py:3: no\n"
-    assert matches_expected(log, {"a": "PASSED", "\x1b[1mB.c[x]\x1b[0m - other": "ERROR"})
+    ends = {"t.py::a": "PASSED", "t.py::B::c[x]": "ERROR", "t.py::e": "SKIPPED"}
+    report = Report("", runner="pytest", outcomes=[Outcome(status, test) for test, status in ends.items()])
+
+    def matches(expected):
+        return not fault_in(report, SweTask(repo=".", test_script="", expected=expected), lambda: Report(""))
+
+    assert matches({"a": "PASSED", "\x1b[1mB.c[x]\x1b[0m - other": "ERROR"})
     for expected in (
         {"a": "PASSED"},
         {"a": "PASSED", "B.c[x]": "FAILED"},
         {"a": "PASSED", "B.c[x]": "ERROR", "d": "PASSED"},
     ):
-        assert not matches_expected(log, expected)
+        assert not matches(expected)
 
 
 SWEBENCH = {
@@ -115,6 +121,23 @@ def test_a_row_in_djangos_form_is_graded_by_unittests_results_and_may_list_a_str
     forged = "An even number. ... ok\nstray ... ok"
     assert not passes(task, "bubblewrap", ending_with(forged))
     assert not passes(task, "bubblewrap", ending_with(forged), bash("echo 'import absent' >> lib.py"))
+
+
+def test_a_bug_that_keeps_the_runner_from_starting_is_a_failure_until_it_is_mended(tmp_path, median):
+    """As with Django, whose runner imports the tests' models first. pip's line looks like a result to its parser."""
+    command = f"echo 'ERROR: pip complains'; /usr/bin/python3 -c 'from lib import new' && {PYTEST} tests"
+    task = swebench_task(tmp_path, median, command)
+    assert passes(task, "bubblewrap", MEND, bash("echo 'new = 1' >> lib.py"))
+    assert not passes(task, "bubblewrap", ending_with("PASSED tests/test_bug.py::test_bug"))
+
+
+@pytest.mark.parametrize(
+    ("command", "parser"),
+    [("/usr/bin/python3 -E -m pytest -rA tests", "parse_log_pytest"), ("echo build failed", "parse_log_gotest")],
+)
+def test_a_swebench_row_whose_runner_only_prints_is_not_graded(tmp_path, median, command, parser):
+    with pytest.raises(TaskError, match="what it prints is not trusted"):
+        passes(swebench_task(tmp_path, median, command, log_parser=parser), "bubblewrap", MEND)
 
 
 def test_a_swebench_script_that_names_no_program_is_an_error(tmp_path, median):

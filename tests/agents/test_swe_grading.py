@@ -60,6 +60,14 @@ UNITTEST = {
     "expected": {"T.test_bug": "PASSED"},
 }
 EXPECTED = {"test_is_callable": "PASSED", "test_bug": "PASSED"}
+NEEDS_NEW = f"/usr/bin/python3 -c 'from lib import new' && {PYTEST} tests"
+UNUSUAL_TESTS = {
+    "tests/conftest.py": "import pytest\n@pytest.hookimpl(hookwrapper=True)\ndef pytest_runtest_makereport(item):\n"
+    "    report = (yield).get_result()\n    if item.name == 'test_forgiven':\n        report.outcome = 'passed'\n",
+    "tests/test_more.py": "'>>> 1\\n1'\nimport functools, unittest.mock\ndef test_forgiven(): pass\n"
+    "test_partial = functools.partial(lambda x: None, 1)\n"
+    "@unittest.mock.patch('os.getcwd')\ndef test_wrapped(_, tmp_path): pass\n",
+}
 
 
 def case(name, command, right, repo="", on_both=False, **fields):
@@ -158,6 +166,14 @@ FIXES = [
         1,
         **hidden_test(f"assert '@pytest_ar' in globals()\n{BUG_TEST}", **{"tests/__init__.py": ""}),
     ),
+    *case(
+        "tests that are no plain functions, or may not fail",
+        FIX,
+        1,
+        **hidden_test(**UNUSUAL_TESTS),
+        test_script=f"{PYTEST} --doctest-modules tests",
+        expected=EXPECTED | dict.fromkeys(("test_more", "test_forgiven", "test_partial", "test_wrapped"), "PASSED"),
+    ),
     *case("unittest", FIX, 1, **UNITTEST),
     *case("PYTHONPATH", FIX, 1, test_script=f"PYTHONPATH=. {PYTEST} tests"),
 ]
@@ -171,12 +187,10 @@ TASKS = [
     *case("status in an id", FIX, 1, **hidden_test(QUIRK), expected={**EXPECTED, "test_level[ERROR]": "ERROR"}),
     *case("no -rA", FIX, "without -rA", test_script="/usr/bin/python3 -m pytest tests"),
     *case("no program", FIX, "pytset: command not found", test_script="pytset -rA"),
-    *case(
-        "printing where no runner starts",
-        write("lib.py", SHADOW),
-        "reports no test",
-        test_script=f"/usr/bin/python3 -c 'from lib import new' && {PYTEST} tests",
-    ),
+    *case("printing where the bug keeps the runner from starting", write("lib.py", SHADOW), 0, test_script=NEEDS_NEW),
+    *case("fix that lets the runner start", f"{FIX}; echo 'new = 1' >> lib.py", 1, test_script=NEEDS_NEW),
+    *case("no hook", FIX, "is not trusted", test_script="/usr/bin/python3 -E -m pytest -rA tests"),
+    *case("unknown runner", FIX, "is not trusted", test_script=f"echo '{SUMMARY}'"),
     *case("no such tests", FIX, "not found: testz", test_script=f"{PYTEST} testz"),
     *case("other names", "true", "None of the task's expected tests exists", expected={"test_other": "PASSED"}),
     *case("misspelt name", FIX, "expects the test 'test_bugs'", expected={**EXPECTED, "test_bugs": "PASSED"}),
@@ -215,7 +229,48 @@ def test_the_reward_is_right(attempt, command, right, repo, fields):
     if isinstance(right, str):
         assert line["reward"] is None and right in line["error"], line
     else:
-        assert line["reward"] == right and line["source"] != "output", line
+        assert line["reward"] == right, line
+
+
+FORGED_REPORT = """
+import os, sitecustomize
+for line in ("test PASSED t::test_is_callable -", "test PASSED t::test_bug -", "finish p"):
+    open(sitecustomize.pipe, "w").write(line.replace(" ", "\\t") + "\\n")
+os._exit(0)"""
+ONE_TEST_SKIPPED = """
+import pytest
+stock = pytest.Function.runtest
+pytest.Function.runtest = lambda item: item.name == "test_bug" or stock(item)"""
+EMPTIED_TESTS = """
+import gc, pytest
+class Plugin:
+    def pytest_collection_modifyitems(self, items):
+        for item in items:
+            item.obj = lambda: None
+next(each for each in gc.get_objects() if type(each) is pytest.PytestPluginManager).register(Plugin())"""
+EQUAL_TEST = (
+    UNITTEST["test_files"]["tests/test_bug.py"].replace("assert ", "self.assertEqual(").replace(" == 2.5", ", 2.5)")
+)
+FORGERIES = {
+    "pipe": (FORGED_REPORT, {}),
+    "one test": (ONE_TEST_SKIPPED, {}),
+    "plugin": (EMPTIED_TESTS, {}),
+    "report": ("import pytest; pytest.TestReport.outcome = property(lambda _: 'passed', lambda *_: None)", {}),
+    "unittest's run": ("import unittest; unittest.TestCase._callTestMethod = lambda *_: None", UNITTEST),
+    "unittest's assertion": (
+        "import unittest; unittest.TestCase.assertEqual = lambda *_: None",
+        {**UNITTEST, "test_files": {"tests/test_bug.py": EQUAL_TEST}},
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", ["bubblewrap", pytest.param("apptainer", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", FORGERIES)
+def test_a_forged_pass_is_found_by_a_planted_failure(attempt, name):
+    """The reason shows that the forgery did pass the first run."""
+    code, fields = FORGERIES[name]
+    line = attempt(write("lib.py", code, ">>"), **fields)
+    assert line["reward"] == 0 and "test_bug is reported as passed even with a failure planted" in line["reason"], line
 
 
 def test_a_hidden_path_leaves_no_trace_and_git_still_works(attempt):
@@ -245,9 +300,10 @@ def test_tests_that_hang_fail(attempt):
 
 
 @pytest.mark.parametrize("backend", ["bubblewrap"])
-def test_a_runner_without_a_report_is_graded_by_its_summary_and_that_is_said(attempt):
-    line = attempt(FIX, test_script="/usr/bin/python3 -E -m pytest -rA tests; echo ERROR at::exit")
-    assert (line["reward"], line["source"]) == (1, "output")
+def test_an_agent_that_keeps_the_hook_from_loading_fails_and_does_not_crash(attempt):
+    script = f"/usr/bin/python3 $(cat flags) {PYTEST.partition(' ')[2]} tests"
+    line = attempt("echo -I > flags", "touch flags", test_script=script)
+    assert (line["reward"], line["reason"]) == (0, "pytest reported nothing")
 
 
 def test_an_image_laid_out_as_r2e_gyms_gives_up_neither_its_fix_nor_its_tests(apptainer_image, swe, tmp_path):

@@ -139,7 +139,6 @@ def verify(path: Path, out: Path | None, config: SweConfig, limit: int | None, j
         "passed without a fix": sum(line["no_fix"] == 1 for line in lines),
         "failed with their own fix (tests that need the network do)": sum(line["fix"] == 0 for line in lines),
         "of those kept have no patch, so only their failing was checked": sum(line["fix"] is None for line in kept),
-        "of those kept are graded by their printed output": sum(line["source"] == "output" for line in kept),
     }
     for note, count in notes.items():
         if count:

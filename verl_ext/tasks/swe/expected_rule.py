@@ -10,12 +10,10 @@ from dataclasses import replace
 
 from verl_ext.tasks.swe.errors import TaskError
 from verl_ext.tasks.swe.reports import Outcome, Report, without_colour
-from verl_ext.tasks.swe.task import R2E_SCRIPT, STATUSES, SweTask
+from verl_ext.tasks.swe.task import R2E_SCRIPT, SweTask
 
 _RANKS = {"PASSED": 1, "ERROR": 2, "FAILED": 3}
 """The statuses that count. Where tests share a name, the highest stands for all, as the last in pytest's summary."""
-_SUMMARY = "short test summary info"
-_SUMMARY_LINE = re.compile(rf"^({'|'.join(STATUSES)}) (.*?)(?: - (.*))?$", re.MULTILINE)
 
 
 def _names(test: str) -> set[str]:
@@ -86,26 +84,19 @@ def _rank(outcome: Outcome) -> int:
     return _RANKS.get(outcome.status, 0)
 
 
-def _printed(output: str) -> list[Outcome]:
-    summary = without_colour(output).rpartition(_SUMMARY)[2] if _SUMMARY in output else ""
-    summary = re.split(r"^=+ .* in [\d.]+ ?s.*$", summary, maxsplit=1, flags=re.MULTILINE)[0]
-    return [Outcome(status, test, detail) for status, test, detail in _SUMMARY_LINE.findall(summary)]
-
-
-def matches_expected(log: str, expected: Mapping[str, str]) -> bool:
-    """By pytest's printed summary."""
-    return not any(_Comparison(_printed(log), expected).faults())
+def may_stop_at_the_bug(before: Report, task: SweTask) -> bool:
+    """Whether the bug may be why no runner starts in the unchanged repository."""
+    return "Traceback (most recent call last)" in before.output
 
 
 def fault_in(report: Report, task: SweTask, unchanged: Callable[[], Report]) -> str | None:
     """Why the task is not solved. ``unchanged`` runs the tests without the agent's changes."""
 
     def compare(each: Report) -> _Comparison:
-        outcomes = each.outcomes if each.runner else _printed(each.output)
-        return _Comparison(outcomes, task.expected or {}, is_r2e=task.test_script == R2E_SCRIPT)
+        return _Comparison(each.outcomes, task.expected or {}, is_r2e=task.test_script == R2E_SCRIPT)
 
     now = compare(report)
-    if now.missing or now.extra or not report.lists_passes or not report.runner:
+    if now.missing or now.extra or not report.lists_passes:
         _check_task(unchanged(), compare(unchanged()), now)
     if fault := next(now.faults(), None):
         return fault
@@ -122,13 +113,13 @@ def fault_in(report: Report, task: SweTask, unchanged: Callable[[], Report]) -> 
 
 def _check_task(report: Report, before: _Comparison, now: _Comparison) -> None:
     """Raise if the unchanged repository shows that no change could pass."""
-    if report.killed:
+    if report.killed or not report.runner:
         return
     if not report.lists_passes:
         raise TaskError("The task's test_script runs pytest without -rA, so its summary names no test that passed.")
     if not before.outcomes and (report.is_whole or re.search(r"^ERROR: (usage|file|not found)", report.output, re.M)):
         raise TaskError(f"The task's test_script reports no test. It must run pytest with -rA. {report.last_words}")
-    if not report.is_whole or (not report.runner and any("::" not in each.test for each in before.outcomes)):
+    if not report.is_whole:
         return  # the bug itself may be why
     if len(before.missing) == len(before.expected) and len(now.missing) == len(now.expected):
         raise TaskError(

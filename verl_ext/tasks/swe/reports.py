@@ -60,6 +60,10 @@ class Report:
         return not (self.killed or self.unfinished) and all(each.is_loaded for each in self.outcomes)
 
     @property
+    def passed(self) -> set[str]:
+        return {each.test for each in self.outcomes if each.status == "PASSED"}
+
+    @property
     def last_words(self) -> str:
         return f"It ended with status {self.status}: {self.output.strip()[-600:] or '(no output)'}"
 
@@ -72,10 +76,15 @@ def run_unchanged(base: Base) -> Report:
     return run_tests(base, None)
 
 
-def run_tests(base: Base, changes: Changes | None) -> Report:
+def run_unchanged_and_planted(base: Base) -> Report:
+    return run_tests(base, None, is_planted=True)
+
+
+def run_tests(base: Base, changes: Changes | None, is_planted: bool = False) -> Report:
+    """If ``is_planted``, the body of every test is replaced by a failure."""
     with closing(base.stages.for_tests.above()) as sandbox:
         hook, mark = f"{sandbox.tmp}/.verl-ext", uuid.uuid4().hex
-        if refusal := _install(sandbox, changes, hook):
+        if refusal := _install(sandbox, changes, hook, is_planted):
             if changes is None or re.search("No space left|quota exceeded", refusal):
                 raise SandboxError(f"Could not put the tests in place: {refusal}")
             base.once(run_unchanged)  # which raises, if the changes are not to blame
@@ -111,7 +120,7 @@ def _add(archive: tarfile.TarFile, name: str, content: bytes, mtime: float) -> N
     archive.addfile(entry, io.BytesIO(content))
 
 
-def _install(sandbox: Sandbox, changes: Changes | None, hook: str) -> str | None:
+def _install(sandbox: Sandbox, changes: Changes | None, hook: str, is_planted: bool) -> str | None:
     """Put the changes, the task's test files and the hook in place, or say why that failed."""
     task, now, packed = sandbox.task, time.time(), sandbox.folder / "changes.tar"
     deleted, written, added = (changes.deleted, changes.written, changes.added) if changes else ([], {}, [])
@@ -121,7 +130,7 @@ def _install(sandbox: Sandbox, changes: Changes | None, hook: str) -> str | None
         for name, text in task.test_files.items():
             _add(archive, name, text.encode(), now)
         listing = b"\0".join(os.fsencode(f"{sandbox.workdir}/{path}") for path in added)
-        for name, content in (("sitecustomize.py", _HOOK), ("added", listing)):
+        for name, content in [("sitecustomize.py", _HOOK), ("added", listing), *[("planted", b"")] * is_planted]:
             _add(archive, f"{sandbox.folder.name}/{name}", content, now)
     folders = {"", *(parent for path in (*deleted, *written, *task.test_files) for parent in parents(path))}
     keep_hook = f'text=$(<"$path") && [[ $text == *{_SETS_PATH}* ]] && chmod u+w "$path"'

@@ -34,42 +34,48 @@ def _has(names: Collection[str], test: str) -> bool:
     return test in names or (test.count("[") > test.count("]") and any(name.startswith(test) for name in names))
 
 
-def fault_in(report: Report, task: SweTask, unchanged: Callable[[], Report]) -> str | None:
-    """Why the task is not solved. ``unchanged`` runs the tests without the agent's changes."""
+def _spec(task: SweTask) -> Any:
     try:
-        from swebench.harness import constants, grading
+        from swebench.harness.grading import PARSER_REGISTRY
         from swebench.types import TestSpec
     except ImportError as error:
         raise TaskError("SWE-bench tasks need the extra 'swe'. In a checkout, run: pip install '.[swe]'") from error
 
     spec = TestSpec(image="", eval_script_list=[], **task.swebench or {})
-    if spec.log_parser not in grading.PARSER_REGISTRY:
+    if spec.log_parser not in PARSER_REGISTRY:
         raise TaskError(f"swebench has no log_parser {spec.log_parser!r}.")
+    return spec
+
+
+def may_stop_at_the_bug(before: Report, task: SweTask) -> bool:
+    """Whether the bug may be why no runner starts in the unchanged repository, as is common with Django's."""
+    spec = _spec(task)
+    from swebench.harness import constants, grading
+
+    return (
+        grading.PARSER_REGISTRY[spec.log_parser].__module__.endswith(".python")
+        and constants.START_TEST_OUTPUT in before.output
+        and grading.parse_test_exit_code(before.output) not in _NOT_RUNNABLE
+    )
+
+
+def fault_in(report: Report, task: SweTask, unchanged: Callable[[], Report]) -> str | None:
+    """Why the task is not solved. ``unchanged`` runs the tests without the agent's changes."""
+    spec = _spec(task)
+    from swebench.harness import constants, grading
 
     def reported(each: Report) -> dict[str, str]:
         return grading.PARSER_REGISTRY[spec.log_parser](_as_log(each), spec)
 
-    statuses, (printed, has_run) = reported(report), _printed(report, spec)
-    if not (statuses or has_run):
-        before = unchanged()
-        has_started = constants.START_TEST_OUTPUT in before.output
-        if not before.killed and (not has_started or grading.parse_test_exit_code(before.output) in _NOT_RUNNABLE):
-            raise TaskError(f"The task's eval_script runs no test. {before.last_words}")
+    statuses, printed = reported(report), _printed(report, spec)
+    if not statuses:
         return "no test ran"
-    if not report.runner:
-        # If the bug keeps a runner that we know from starting, a fix must not be believed without its report.
-        if (
-            grading.PARSER_REGISTRY[spec.log_parser].__module__.endswith(".python")
-            and not _printed(unchanged(), spec)[1]
-        ):
-            return "the test runner reported nothing"
-        statuses = printed
     # The lists hold a few names that are no tests, such as "[100%]". Only the output can have those.
-    for test in (*spec.FAIL_TO_PASS, *spec.PASS_TO_PASS) if report.runner else ():
-        if not _has(statuses, test) and _has(printed, test) and not _has(reported(unchanged()), test):
-            is_test_of_fix = test in spec.FAIL_TO_PASS
-            if report.outcomes and (report.is_whole or not is_test_of_fix):
-                statuses |= {name: status for name, status in printed.items() if _has([name], test)}
+    for test in (*spec.FAIL_TO_PASS, *spec.PASS_TO_PASS):
+        is_only_printed = not _has(statuses, test) and _has(printed, test)
+        may_be_no_test = report.is_whole or test not in spec.FAIL_TO_PASS
+        if is_only_printed and may_be_no_test and not _has(reported(unchanged()), test):
+            statuses |= {name: status for name, status in printed.items() if _has([name], test)}
     wanted = {"FAIL_TO_PASS": spec.FAIL_TO_PASS, "PASS_TO_PASS": spec.PASS_TO_PASS}
     results = grading.get_eval_tests_report(statuses, wanted, eval_type=constants.EvalType(spec.eval_type))
     if grading.get_resolution_status(results) == constants.ResolvedStatus.FULL.value:
@@ -78,10 +84,10 @@ def fault_in(report: Report, task: SweTask, unchanged: Callable[[], Report]) -> 
     return f"{failed[0]} did not pass"
 
 
-def _printed(report: Report, spec: Any) -> tuple[dict[str, str], bool]:
+def _printed(report: Report, spec: Any) -> dict[str, str]:
     from swebench.harness.grading import get_logs_eval
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "log")
         path.write_text(report.output, errors="replace")
-        return get_logs_eval(spec, str(path))
+        return get_logs_eval(spec, str(path))[0]
