@@ -67,3 +67,14 @@ def swe(tmp_path, capsys):
         return status, [json.loads(line) for line in out.splitlines() if line.startswith("{")], err
 
     return run
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    def install(name, body):
+        (tmp_path / name).write_text(f'#!/bin/bash\necho "${{@:1:20}}" | head -1 >> {tmp_path}/calls\n{body}\n')
+        (tmp_path / name).chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        return tmp_path / "calls"
+
+    return install

@@ -248,6 +248,10 @@ class Plugin:
         for item in items:
             item.obj = lambda: None
 next(each for each in gc.get_objects() if type(each) is pytest.PytestPluginManager).register(Plugin())"""
+EMPTIED_CASES = """
+import unittest
+stock = unittest.TestCase.run
+unittest.TestCase.run = lambda case, result: setattr(case, case._testMethodName, int) or stock(case, result)"""
 EQUAL_TEST = (
     UNITTEST["test_files"]["tests/test_bug.py"].replace("assert ", "self.assertEqual(").replace(" == 2.5", ", 2.5)")
 )
@@ -257,6 +261,7 @@ FORGERIES = {
     "plugin": (EMPTIED_TESTS, {}),
     "report": ("import pytest; pytest.TestReport.outcome = property(lambda _: 'passed', lambda *_: None)", {}),
     "unittest's run": ("import unittest; unittest.TestCase._callTestMethod = lambda *_: None", UNITTEST),
+    "unittest's test": (EMPTIED_CASES, UNITTEST),
     "unittest's assertion": (
         "import unittest; unittest.TestCase.assertEqual = lambda *_: None",
         {**UNITTEST, "test_files": {"tests/test_bug.py": EQUAL_TEST}},

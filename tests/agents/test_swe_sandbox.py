@@ -103,17 +103,6 @@ def test_running_without_isolation_takes_an_explicit_setting(make_task, monkeypa
         passes(task, "auto", MEND)
 
 
-@pytest.fixture
-def stand_in(tmp_path, monkeypatch):
-    def install(name, body):
-        (tmp_path / name).write_text(f'#!/bin/bash\necho "${{@:1:20}}" | head -1 >> {tmp_path}/calls\n{body}\n')
-        (tmp_path / name).chmod(0o755)
-        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-        return tmp_path / "calls"
-
-    return install
-
-
 @bubblewrap_only
 @pytest.mark.parametrize("program", ["bwrap", "apptainer", "docker"])
 def test_a_sandbox_that_hangs_while_starting_is_given_up(make_task, stand_in, program, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -11,7 +12,8 @@ from verl_ext.config import SweConfig
 from verl_ext.tasks.swe import layers
 from verl_ext.tasks.swe.errors import SandboxError, say_once
 from verl_ext.tasks.swe.images import local_image
-from verl_ext.tasks.swe.limits import GB, Watch
+from verl_ext.tasks.swe.limits import Watch
+from verl_ext.tasks.swe.node import GB
 from verl_ext.tasks.swe.sandbox import Sandbox
 from verl_ext.tasks.swe.scratch import DOCKER_MARK
 from verl_ext.tasks.swe.task import WORKDIR, SweTask
@@ -85,7 +87,7 @@ class OnHost(Sandbox):
         return super()._limits() + threads * (_COUNTS_BY_NAMESPACE and self.is_layer)
 
     def disk_bytes(self) -> int:
-        command = [*layers.AS_OWNER * self.is_layer, "du", "-s", "--block-size=1", str(self.files)]
+        command = [*layers.AS_OWNER * self.is_layer, "du", "-s", "--block-size=1", str(self.folder)]
         return int((subprocess.run(command, capture_output=True).stdout.split() or [b"0"])[0])
 
 
@@ -197,6 +199,7 @@ class Docker(Sandbox):
         arguments += ["--network", "none"] * (not self.config.network)
         # A container that outlives a killed job removes itself.
         self._container = self._on_host(self.program, "run", *arguments, image, "sleep", "24h").strip()
+        self._if_orphaned = shlex.join([self.program, "kill", self._container])
 
     def _entering(self) -> list[str]:
         return [self.program, "exec", "--interactive", self._container]

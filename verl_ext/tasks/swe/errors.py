@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 
 
 class SandboxError(RuntimeError):
@@ -10,6 +11,17 @@ class SandboxError(RuntimeError):
 
 class TaskError(SandboxError):
     """The task can't be graded as it is written, whatever the agent does."""
+
+
+class NodeFull(SandboxError):
+    """A command was stopped within its own limits. Another try may work once ``has_room``, if that is given."""
+
+    def __init__(self, message: str, has_room: Callable[[], bool] | None = None) -> None:
+        super().__init__(message)
+        self.has_room = has_room
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return NodeFull, self.args  # has_room is of no use in another process
 
 
 @functools.cache

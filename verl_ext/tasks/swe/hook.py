@@ -62,6 +62,13 @@ def plant(function):
     return True
 
 
+def plant_case(_, test):
+    # type: (Any, Any) -> None
+    name = getattr(test, "_testMethodName", None)
+    if IS_PLANTED and name and not plant(getattr(getattr(test, name, None), "__func__", None)):
+        setattr(test, name, fail)
+
+
 class PytestPlugin:
     def __init__(self, config):
         # type: (Any) -> None
@@ -161,9 +168,7 @@ def watch_unittest(module):
         # type: (Any, Any) -> None
         running[:] = [result]
         leave_children_alone()
-        name = getattr(test, "_testMethodName", None)
-        if IS_PLANTED and name and not plant(getattr(getattr(test, name, None), "__func__", None)):
-            setattr(test, name, fail)
+        plant_case(result, test)
 
     def note(status, test):
         # type: (str, Any) -> None
@@ -185,6 +190,12 @@ def watch_unittest(module):
     statuses = {"Success": "PASSED", "Failure": "FAILED", "Error": "ERROR", "Skip": "SKIPPED"}
     for name, status in dict(statuses, ExpectedFailure="XFAIL", UnexpectedSuccess="XPASS").items():
         before(module.TestResult, "add" + name, noting(note, status))
+
+
+def watch_suites(module):
+    # type: (Any) -> None
+    if IS_PLANTED:  # a runner may fork, and run a suite where no result that we watch is told of it
+        before(module.BaseTestSuite, "addTest", plant_case)
 
 
 def noting(note, status):
@@ -215,6 +226,7 @@ def watch_sympy(module):
 WATCHERS = {
     "_pytest.config": watch_pytest,
     "unittest.result": watch_unittest,
+    "unittest.suite": watch_suites,
     "sympy.testing.runtests": watch_sympy,
     "sympy.utilities.runtests": watch_sympy,
 }

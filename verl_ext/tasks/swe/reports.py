@@ -15,6 +15,7 @@ from pathlib import Path
 
 from verl_ext.tasks.swe.changes import Changes
 from verl_ext.tasks.swe.errors import SandboxError
+from verl_ext.tasks.swe.limits import with_room
 from verl_ext.tasks.swe.protection import parents, scripts_of
 from verl_ext.tasks.swe.repository import UNPACK, Base
 from verl_ext.tasks.swe.sandbox import Sandbox
@@ -82,6 +83,10 @@ def run_unchanged_and_planted(base: Base) -> Report:
 
 def run_tests(base: Base, changes: Changes | None, is_planted: bool = False) -> Report:
     """If ``is_planted``, the body of every test is replaced by a failure."""
+    return with_room(lambda: _run_once(base, changes, is_planted), base.config)
+
+
+def _run_once(base: Base, changes: Changes | None, is_planted: bool) -> Report:
     with closing(base.stages.for_tests.above()) as sandbox:
         hook, mark = f"{sandbox.tmp}/.verl-ext", uuid.uuid4().hex
         if refusal := _install(sandbox, changes, hook, is_planted):

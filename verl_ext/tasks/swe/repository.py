@@ -15,7 +15,7 @@ from typing import Any, ClassVar, TypeVar
 
 from verl_ext.config import SweConfig
 from verl_ext.tasks.swe.backends import Apptainer, Bubblewrap, Unisolated, new_sandbox
-from verl_ext.tasks.swe.errors import SandboxError, TaskError
+from verl_ext.tasks.swe.errors import NodeFull, SandboxError, TaskError
 from verl_ext.tasks.swe.sandbox import Sandbox
 from verl_ext.tasks.swe.scratch import Scratch
 from verl_ext.tasks.swe.task import WORKDIR, SweTask
@@ -76,6 +76,8 @@ class Base:
             if function not in self._results:
                 try:
                     self._results[function] = function(self)
+                except NodeFull:
+                    raise  # that may pass
                 except SandboxError as error:
                     self._results[function] = error
         if isinstance(result := self._results[function], SandboxError):
@@ -87,6 +89,13 @@ class Base:
         return self.once(Base._set_up)
 
     def _set_up(self) -> Stages:
+        try:
+            return self._make_stages()
+        except SandboxError:
+            self._sandboxes.close()
+            raise
+
+    def _make_stages(self) -> Stages:
         task, hidden, for_tests = self.task, self.task.hidden_paths(), None
         sandbox = self._kept(new_sandbox(task, self.config))
         for path in hidden:

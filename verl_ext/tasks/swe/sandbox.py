@@ -16,7 +16,8 @@ from typing import ClassVar, TypeVar
 
 from verl_ext.config import SweConfig
 from verl_ext.tasks.swe.errors import SandboxError
-from verl_ext.tasks.swe.limits import GB, Watch, run_limited
+from verl_ext.tasks.swe.limits import Watch, run_limited
+from verl_ext.tasks.swe.node import GB, Claim
 from verl_ext.tasks.swe.scratch import Scratch
 from verl_ext.tasks.swe.task import WORKDIR, SweTask
 
@@ -44,6 +45,8 @@ class Sandbox(ABC):
     tmp = "/tmp"
     is_layer = False
     """Whether ``files`` holds only what differs from the sandbox below, in the form of an overlay."""
+    _if_orphaned = ""
+    """Shell code that ends a command where killing ``program`` does not."""
 
     def __init__(self, task: SweTask, config: SweConfig) -> None:
         if shutil.which(self.program) is None:
@@ -54,6 +57,8 @@ class Sandbox(ABC):
         self.task, self.config = task, config
         self.on_close = ExitStack()
         with self.starting():
+            self._claim = Claim(config.max_node_share)
+            self.on_close.callback(self._claim.close)
             scratch = Scratch()
         self.on_close.callback(scratch.close)
         self.folder, self.files = scratch.path, scratch.path / "files"
@@ -108,7 +113,8 @@ class Sandbox(ABC):
     ) -> Result:
         """Run bash code in the repository. It travels in front of its standard input, so its size is no limit.
 
-        Code that ``is_ours`` runs in a sandbox that no agent has touched, and is limited only in time and output.
+        Code that ``is_ours`` runs in a sandbox that no agent has touched, and has no limits of its own but on time
+        and output. After ``NodeFull`` the files may be in any state.
         """
         workdir, half, watch = shlex.quote(self.workdir), max_bytes // 2, None
         if is_ours:
@@ -116,7 +122,7 @@ class Sandbox(ABC):
         else:
             if self._bytes_at_start is None:
                 self._bytes_at_start = 0 if self.is_layer else self.disk_bytes()
-            watch, limits = Watch(self.config, self._bytes_written, self.bytes_used), self._limits()
+            watch, limits = Watch(self.config, self._claim, self._bytes_written, self.bytes_used), self._limits()
         launcher = (
             f"export HOME={shlex.quote(self.home)} LANG=C.UTF-8 PAGER=cat; {{ {limits}; }} 2>/dev/null; "
             f'printf \'{_STARTED}\'; cd {workdir} && IFS= read -r -d "" verl_ext_code && eval "$verl_ext_code"'
@@ -124,7 +130,9 @@ class Sandbox(ABC):
         code = os.fsencode(f"{self.task.shell_setup}\n{script}".replace("\0", ""))
         try:
             self._write_input(code + b"\0", stdin)
-            raw, status, killed = self._execute(["bash", "-c", launcher], seconds, half + len(_STARTED), watch)
+            with self._claim.command():
+                raw, status, killed = self._execute(["bash", "-c", launcher], seconds, half + len(_STARTED), watch)
+                written = self._bytes_written()
         except OSError as error:
             raise SandboxError(f"{self.program} could not run a command: {error}") from error
         before, started, output = raw.partition(_STARTED.encode())
@@ -132,14 +140,15 @@ class Sandbox(ABC):
             said = before[-1000:].decode(errors="replace").strip() or f"it was killed {killed or 'from outside'}"
             raise SandboxError(f"{self.program} could not run a command: {said}")
         if not is_ours:
-            self.bytes_used = self._bytes_written()
+            self.bytes_used = written
         if truncated := len(output) > 2 * half:
             output = b"\n[... output cut ...]\n".join([output[:half], output[-half:]])
         text = output.decode(errors="ignore" if truncated else "replace")
         return Result(text.replace("\r\n", "\n").replace("\r", "\n"), status, killed, truncated)
 
     def _bytes_written(self) -> int:
-        return self.disk_bytes() - (self._bytes_at_start or 0)
+        self._claim.check_disk(size := self.disk_bytes())
+        return size - (self._bytes_at_start or 0)
 
     def _write_input(self, code: bytes, stdin: bytes | Path) -> None:
         with open(self.folder / "input", "wb") as file:
@@ -156,9 +165,8 @@ class Sandbox(ABC):
         variables = {name: os.environ[name] for name in self.host_variables if name in os.environ}
         variables["TMPDIR"] = str(self.folder)
         try:
-            return run_limited(
-                [*self._entering(), *program], variables, self.folder / "input", seconds, half_bytes, watch
-            )
+            command = [*self._entering(), *program]
+            return run_limited(command, variables, self.folder / "input", seconds, half_bytes, watch, self._if_orphaned)
         finally:
             (self.folder / "input").unlink()  # it may be large, and the command may have changed its mode
             (self.folder / "input").touch()

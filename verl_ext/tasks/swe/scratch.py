@@ -21,9 +21,9 @@ def _lock_name() -> str:
 
 
 class Scratch:
-    def __init__(self) -> None:
+    def __init__(self, kind: str = "") -> None:
         _sweep_once(tempfile.gettempdir())
-        self.path = Path(tempfile.mkdtemp(prefix=PREFIX)).resolve()
+        self.path = Path(tempfile.mkdtemp(prefix=PREFIX + kind)).resolve()
         self._lock = open(self.path / "new", "w")  # noqa: SIM115 - it is held until close
         with suppress(OSError):  # without locks the file keeps its name, and the folder is judged by its age
             fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -32,6 +32,16 @@ class Scratch:
     def close(self) -> None:
         self._lock.close()  # first, because NFS can't remove a folder that holds an open file
         _remove(self.path)
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether its owner lives. Raises OSError for another host's folder."""
+    with open(folder / _lock_name()) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def _remove(folder: Path) -> None:

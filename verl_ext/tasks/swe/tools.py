@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from verl_ext.tasks.swe.limits import GB
+from verl_ext.tasks.swe.node import GB
 from verl_ext.tasks.swe.repository import read_bytes
 from verl_ext.tasks.swe.sandbox import Result, Sandbox
 

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 from verl_ext.config import SweConfig
 from verl_ext.tasks.swe import repository, tools
 from verl_ext.tasks.swe.changes import Changes
-from verl_ext.tasks.swe.errors import SandboxError
+from verl_ext.tasks.swe.errors import NodeFull, SandboxError
 from verl_ext.tasks.swe.grading import Verdict, grade
+from verl_ext.tasks.swe.limits import with_room
 from verl_ext.tasks.swe.repository import Base
 from verl_ext.tasks.swe.sandbox import Sandbox
 from verl_ext.tasks.swe.task import SweTask
@@ -58,23 +59,38 @@ class Runner:
         return self.sandbox
 
     def execute(self, action: Action) -> None:
+        self.done.append((action, with_room(lambda: self._attempt(action), self.config)))
+
+    def _attempt(self, action: Action) -> str:
+        """A sandbox that is stopped for the node's sake is dropped, and rebuilt by the next attempt."""
+        try:
+            for earlier, observation in self.done if self.sandbox is None else ():
+                if self._call(earlier).rpartition("\n")[2] != observation.rpartition("\n")[2]:
+                    raise SandboxError("The node was full, and in a new sandbox an earlier command ended differently.")
+            return self._call(action)
+        except NodeFull:
+            self.close()
+            self.sandbox = None
+            raise
+
+    def _call(self, action: Action) -> str:
         sandbox = self.started()
         try:
-            observation = tools.call(sandbox, *action)
-        except SandboxError:
+            return tools.call(sandbox, *action)
+        except SandboxError as error:
             # An agent that deletes its own shell is graded like any other: a crash would spare it the 0.
-            if not self.done or _works(sandbox):
+            if isinstance(error, NodeFull) or not self.done or _works(sandbox):
                 raise
             with closing(repository.open_for_agent(self.task, self.config)[0]) as untouched:
                 if not _works(untouched):
                     raise
-            observation = "Error: an earlier command broke the sandbox, and no shell starts in it any more."
-        self.done.append((action, observation))
+            return "Error: an earlier command broke the sandbox, and no shell starts in it any more."
 
     def become_copy_of(self, other: "Runner") -> None:
         with suppress(SandboxError):  # the actions are then executed again instead
-            self.sandbox = repository.copy_of(other.started())
-            self.done = list(other.done)
+            if other.sandbox is not None:
+                self.sandbox = repository.copy_of(other.sandbox)
+                self.done = list(other.done)
 
     def close_and_grade(self, base: Base) -> Verdict:
         if self.sandbox is None:
@@ -95,6 +111,8 @@ class Runner:
 def _works(sandbox: Sandbox) -> bool:
     try:
         sandbox.run(":", sandbox.config.command_timeout, 200)
+    except NodeFull:
+        raise
     except SandboxError:
         return False
     return True
