@@ -19,6 +19,8 @@ from verl_ext.tasks.swe.scratch import DOCKER_MARK
 from verl_ext.tasks.swe.task import WORKDIR, SweTask
 
 _PATH = "/usr/local/bin:/usr/bin:/bin"
+_BASE = "base"
+"""In a sandbox's folder, the copy that its layer lies on, if the original can't serve."""
 _THREADS_PER_PROCESS = 8
 # Before Linux 5.14, ulimit -u counts all of a user's threads, the trainer's too, rather than those of one namespace.
 _COUNTS_BY_NAMESPACE = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 14]
@@ -87,8 +89,8 @@ class OnHost(Sandbox):
         return super()._limits() + threads * (_COUNTS_BY_NAMESPACE and self.is_layer)
 
     def disk_bytes(self) -> int:
-        command = [*layers.AS_OWNER * self.is_layer, "du", "-s", "--block-size=1", str(self.folder)]
-        return int((subprocess.run(command, capture_output=True).stdout.split() or [b"0"])[0])
+        command = [*layers.AS_OWNER * self.is_layer, "du", "-s", "--block-size=1", self.files.name, _BASE]
+        return sum(map(int, subprocess.run(command, cwd=self.folder, capture_output=True).stdout.split()[::2]))
 
 
 class Bubblewrap(OnHost):
@@ -106,7 +108,7 @@ class Bubblewrap(OnHost):
             return self._lie_on((repo,))
         for name in self.folders:
             (self.files / name).mkdir(parents=True)
-        copy = self.folder / "base" if may_layer else self.files / self.layered
+        copy = self.folder / _BASE if may_layer else self.files / self.layered
         self._on_host("cp", "-RPT", "--preserve=mode,timestamps", "--reflink=auto", repo, copy)
         if may_layer:
             self._lie_on((copy,))
@@ -159,7 +161,7 @@ class Apptainer(OnHost):
             else:
                 self.on_close.callback(mounted.close)
                 return self._lie_on((mounted.root,), mounted)
-        copy = self.folder / "base" if may_layer else self.files
+        copy = self.folder / _BASE if may_layer else self.files
         self._on_host(
             self.program, "--quiet", "build", "--sandbox", "--fix-perms", "--tmpdir", self.folder, copy, image
         )

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 HERE = os.path.dirname(os.path.abspath(__file__))
 IS_PLANTED = os.path.exists(os.path.join(HERE, "planted"))
 ASSERTIONS = {"Equal": (0, 1), "NotEqual": (0, 0), "True": (0,), "False": (1,), "Is": (0, 1), "In": (0, [1])}
+planted_cases = {}  # type: dict[int, Any]
 running = []  # type: list[Any]
 """The runner that is at work. One that a test starts is not reported."""
 
@@ -65,8 +66,10 @@ def plant(function):
 def plant_case(_, test):
     # type: (Any, Any) -> None
     name = getattr(test, "_testMethodName", None)
-    if IS_PLANTED and name and not plant(getattr(getattr(test, name, None), "__func__", None)):
-        setattr(test, name, fail)
+    if IS_PLANTED and name and id(test) not in planted_cases:  # again would undo what the agent's code did since
+        planted_cases[id(test)] = test
+        if not plant(getattr(getattr(test, name, None), "__func__", None)):
+            setattr(test, name, fail)
 
 
 class PytestPlugin:

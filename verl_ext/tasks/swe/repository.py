@@ -130,15 +130,15 @@ def _leave_only_the_past(sandbox: Sandbox) -> None:
         return
     # On the host, because the history of a worktree or of a shared clone lies outside its folder.
     with sandbox.starting(), closing(Scratch()) as scratch:
+        in_time = ["timeout", "--signal=KILL", str(sandbox.config.start_timeout)]  # which ends its children too
         subprocess.run(
-            ["bash", "-c", f'{_HISTORY}\ncollect_past "$1"', "bash", scratch.path / "past" / "out"],
+            [*in_time, "bash", "-c", f'{_HISTORY}\ncollect_past "$1"', "bash", scratch.path / "past" / "out"],
             cwd=sandbox.task.repo_folder(),
             env={"PATH": os.environ.get("PATH", os.defpath), "TMPDIR": str(scratch.path)},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
             check=True,
-            timeout=sandbox.config.start_timeout,
         )
         _send(sandbox, what, scratch.path / "past", f'{_HISTORY}\n{UNPACK} -C "$scratch" && {install}')
 

@@ -88,7 +88,7 @@ class Runner:
 
     def become_copy_of(self, other: "Runner") -> None:
         with suppress(SandboxError):  # the actions are then executed again instead
-            if other.sandbox is not None:
+            if other.sandbox is not None and other.error is None:
                 self.sandbox = repository.copy_of(other.sandbox)
                 self.done = list(other.done)
 
