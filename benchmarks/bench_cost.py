@@ -19,7 +19,7 @@ from verl_ext.cpu.launch import SCRATCH_VARIABLE, cpu_environment
 
 PROMPTS, POOL, MINI_BATCHES = 512, 30_000, 16
 TIMED_STEPS = 7
-EVERYTHING = ["+ext=both", "ext.prompts.enable=true", "ext.prompts.rest_below=0.02", "ext.prompts.max_rest=2"]
+EVERYTHING = ["+ext=both", "ext.prompts.enable=true"]
 
 
 def measure(options: argparse.Namespace) -> None:

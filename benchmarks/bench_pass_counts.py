@@ -32,14 +32,15 @@ class Played(NamedTuple):
 
 def play(counts: np.ndarray, config: PromptsConfig, seed: int = 0) -> Played:
     """A pilot is a random part of the recorded group. The file has no lengths, so all rollouts cost alike."""
-    memory, rng = PromptMemory(config), np.random.default_rng(seed)
+    memory, rng = PromptMemory(config, seed), np.random.default_rng(seed)
     keys = [prompt_key({"raw_prompt": number}) for number in range(len(counts))]
     signal, rollouts, rests, longest = 0.0, 0, np.zeros(len(counts), int), 0
     for epoch in counts.T:
         rests += 1
         for number, (key, passes) in enumerate(zip(keys, epoch.tolist(), strict=True)):
-            if (pilot := memory.admit(key, GROUP)) is None:
+            if (admission := memory.admit(key, GROUP)) is None:
                 continue
+            pilot = admission.pilot
             scores = rng.permutation(np.arange(GROUP) < passes).tolist()
             scores = scores[:pilot] if pilot and ends_group(scores[:pilot]) else scores
             episodes = [Episode(key, [Row(key, 1, 1)], 0, float(each), each) for each in scores]

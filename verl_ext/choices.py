@@ -11,7 +11,6 @@ _SKIP = {"skip_zero_advantage": True}
 _THIN = {**_SKIP, "majority_ratio": 1.0, "skip_unused_passes": True}
 _GATE = {**_PREFIX, "prefix.gate": True, "prefix.ema_alpha": 0.2, "prefix.cooldown_steps": 0}
 _LIGHT_REPLAY = {"replay.decay": 0.3, "replay.ratio": 0.25, "replay.priority_exponent": 2.0, "replay.warmup_steps": 0}
-_SHORT_RESTS = {"prompts.rest_below": 0.02, "prompts.max_rest": 2}
 
 CHOICES: dict[str, dict[str, Any]] = {
     "none": {},
@@ -33,13 +32,8 @@ CHOICES: dict[str, dict[str, Any]] = {
         "prefix.ema_per": "step",
     },
     # Our own.
-    "auto": {
-        **dict.fromkeys(SWITCHES, AUTO),
-        **_SHORT_RESTS,
-        **_LIGHT_REPLAY,
-        "replay.tau_max": 3,
-        "keep_denominator": True,
-    },
+    # auto never switches replay on. These are its settings for a user who does.
+    "auto": {**dict.fromkeys(SWITCHES, AUTO), "keep_denominator": True, **_LIGHT_REPLAY, "replay.tau_max": 3},
     "thin": _THIN,
     "thin_gate": _THIN | _GATE,
     "thin_gate_decay": _THIN | _GATE | _REPLAY | _LIGHT_REPLAY,

@@ -16,8 +16,6 @@ SWITCHES: dict[str, tuple[Any, Any]] = {
     "skip_unused_passes": (False, True),
     "prompts.enable": (False, True),
     "majority_ratio": (None, 1.0),
-    "replay.enable": (False, True),
-    "prefix.enable": (False, True),
 }
 """The keys that may be set to ``auto``, each with its values for off and on."""
 
@@ -95,9 +93,9 @@ class PromptsConfig(_Section):
     pilot: int = Field(default=0, ge=0, description="Rollouts that a doubtful prompt gets before the rest; 0 for none.")
     memory: str | None = Field(default=None, description="A file of an earlier run's results, to start from.")
     rest_below: float = Field(
-        default=0.1, ge=0, le=0.25, description="A prompt rests if its expected p(1 - p), for its tokens, is lower."
+        default=0.02, ge=0, le=0.25, description="A prompt rests if its expected p(1 - p), for its tokens, is lower."
     )
-    max_rest: int = Field(default=16, ge=0, le=1000, description="Most epochs that a prompt sits out in a row.")
+    max_rest: int = Field(default=2, ge=0, le=1000, description="Most epochs that a prompt sits out in a row.")
     decay: float = Field(default=0.7, gt=0, le=1, description="Factor on a prompt's results when new ones come.")
 
     @field_validator("pilot")
@@ -110,7 +108,7 @@ class PromptsConfig(_Section):
 
 class AutoConfig(_Section):
     generation_share: float | None = Field(
-        default=None, ge=0, le=1, description="Generation's share of a stock step; null to measure it."
+        default=None, ge=0, le=1, description="Generation's share of a step; null to measure it."
     )
 
 

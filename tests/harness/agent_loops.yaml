@@ -6,3 +6,5 @@
 - {name: rewrites, _target_: harness.agents.TallyLoop, habit: rewrites}
 - {name: concurrent, _target_: harness.agents.TallyLoop, habit: concurrent}
 - {name: mismatched, _target_: harness.user_code.MismatchedLoop}
+- {name: scripted, _target_: harness.user_code.ScriptedLoop}
+- {name: ungraded, _target_: harness.user_code.UngradedLoop}

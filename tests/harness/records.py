@@ -116,7 +116,7 @@ class Run:
 
     def weight(self, row):
         """How many rollouts a trained row stands for: its side of its group, over those of them first trained on."""
-        if "ext" not in self.config or self.config.ext.majority_ratio is None or not has_advantage(row):
+        if "ext" not in self.config or not (self.config.ext.majority_ratio or self.config.ext.skip_zero_advantage):
             return 1
         step, _ = self.first_seen[identity(row)]
         side, kept = (

@@ -10,9 +10,17 @@ def load(model_folder, weights):
     return model
 
 
+def _distributions(model, row):
+    return model(row["input_ids"][None]).logits[0, len(row["prompts"]) - 1 : -1].log_softmax(-1)
+
+
 def response_log_probs(model, row):
-    ids, start = row["input_ids"], len(row["prompts"])
-    return model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1).gather(-1, ids[start:, None])[:, 0]
+    return _distributions(model, row).gather(-1, row["input_ids"][len(row["prompts"]) :, None])[:, 0]
+
+
+def response_entropy(model, row):
+    log_probs = _distributions(model, row)
+    return -(log_probs.exp() * log_probs).sum(-1)
 
 
 def loss_and_gradients(model, rows, live_tokens, actor, denominator, nudge=(0, 0)):
@@ -37,6 +45,8 @@ def loss_and_gradients(model, rows, live_tokens, actor, denominator, nudge=(0, 0
         if actor.use_kl_loss:
             gap = row["ref_log_prob"][live] - log_probs
             losses = losses + actor.kl_loss_coef * (gap.exp() - gap - 1).clamp(max=10)
+        if actor.entropy_coeff:
+            losses = losses - actor.entropy_coeff * response_entropy(model, row)[live]
         token_losses.append(losses * row.get("weight", 1))
     loss = _aggregate(token_losses, actor, *denominator)
     model.zero_grad()

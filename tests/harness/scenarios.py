@@ -110,6 +110,7 @@ class Scenarios:
                 "trainer.n_gpus_per_node=2",
                 "algorithm.rollout_correction.rollout_is=token",
                 f"{ROLLOUT}.agent.default_agent_loop=mismatched",
+                f"{ROLLOUT}.top_k=200",  # so the server's log-probs can't give the entropy
                 f"{ACTOR}.ppo_micro_batch_size_per_gpu=1",
                 f"{ACTOR}.use_kl_loss=true",
                 f"{ACTOR}.kl_loss_coef=0.1",
@@ -146,6 +147,28 @@ class Scenarios:
     def auto_separate(self):
         modes = ["trainer.v1.trainer_mode=separate_async", "trainer.v1.separate_async.parameter_sync_step=2"]
         return dict(overrides=[*AUTO, *modes, "ext.auto.generation_share=0.3", "trainer.total_training_steps=5"])
+
+    @once
+    def resting(self):
+        """Half of the groups are flat, and the loss has a KL term and an entropy bonus. An epoch is two steps long."""
+        sizes = ["data.train_max_samples=64", "data.train_batch_size=32", f"{ACTOR}.ppo_mini_batch_size=32"]
+        terms = [f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef=0.1", f"{ACTOR}.entropy_coeff=0.05"]
+        ext = ["+ext=auto", "ext.prompts.rest_below=0.125", "ext.auto.generation_share=0.9"]
+        rollouts = [f"{ROLLOUT}.n=4", f"{ROLLOUT}.agent.default_agent_loop=scripted"]
+        return dict(overrides=[*ext, *sizes, *terms, *rollouts, "trainer.total_training_steps=12"])
+
+    @once
+    def geo_mean(self):
+        """Four micro-batches, and scores that are missing. Behind a manager, scores are read from the rows."""
+        return dict(
+            overrides=[
+                *("+ext=auto", "ext.auto.generation_share=0.3", "trainer.total_training_steps=5", DUMPS),
+                f"{ACTOR}.policy_loss.loss_mode=geo_mean",
+                f"{ACTOR}.ppo_micro_batch_size_per_gpu=8",
+                f"{ROLLOUT}.agent.default_agent_loop=ungraded",
+                f"+{ROLLOUT}.agent.agent_loop_manager_class=verl.trainer.ppo.v1.AgentLoopManagerTQ",
+            ]
+        )
 
     @once
     def stock(self):
@@ -192,6 +215,8 @@ class Scenarios:
             "trainer.n_gpus_per_node=4",
             f"{MODEL}.path={self.one_rank.checkpoints / 'global_step_3/actor/huggingface'}",
             f"{ACTOR}.checkpoint.load_contents=[]",
+            "trainer.resume_mode=resume_path",
+            f"trainer.resume_from_path={self.one_rank.checkpoints / 'global_step_3'}",
         ]
         return dict(overrides=overrides, resume=(self.one_rank, 3))
 
@@ -212,6 +237,7 @@ class Scenarios:
             overrides=[
                 *BOTH,
                 "ext.replay.tau_max=3",
+                "ext.majority_ratio=auto",
                 "trainer.total_training_steps=5",
                 "trainer.v1.trainer_mode=separate_async",
                 "trainer.v1.separate_async.parameter_sync_step=2",

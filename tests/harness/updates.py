@@ -34,7 +34,8 @@ def plan_update(rows, ranks, **settings):
         store.rows[key_of(row)] = StoredRow([], Advantage(abs(float(total)), tokens), payload=row)
         stored = Row(key_of(row), len(row["input_ids"]), tokens)
         episodes.append(Episode(row["uid"], [stored], 1, float(total.sign()), bool(total > 0)))
-    step = TrainingStep(configure("none", {"skip_zero_advantage": True, **settings}), Setup(2, 4), store)
+    setup = Setup(2, 4, flat_rows_have_loss=True)
+    step = TrainingStep(configure("none", {"skip_zero_advantage": True, **settings}), setup, store)
     batch = [*store.rows, *[None] * (-len(rows) % ranks)]
     plan = step.plan_update(step.select(step.observe(episodes)), batch, Grid(1, ranks))
     placed, size = [key and store.rows[key].payload for key in plan.places], len(plan.places) // ranks
@@ -43,11 +44,11 @@ def plan_update(rows, ranks, **settings):
     return [placed[start : start + size] for start in range(0, len(placed), size)], told
 
 
-def every_draw(rows, ranks, count):
-    """The ``count`` updates that thinning can make of ``rows``. They are equally likely."""
+def every_draw(rows, ranks, count, majority_ratio=1.0):
+    """The ``count`` updates that skipping and thinning can make of ``rows``. They are equally likely."""
     draws = {}
     for seed in range(1000):
-        cells, settings = plan_update(rows, ranks, majority_ratio=1.0, seed=seed)
+        cells, settings = plan_update(rows, ranks, majority_ratio=majority_ratio, seed=seed)
         draws[frozenset(key_of(row) for row in itertools.chain(*cells) if row)] = cells, settings
         if seed >= 10 * count and len(draws) == count:
             return list(draws.values())

@@ -16,6 +16,8 @@ def reward(data_source, solution_str, ground_truth, extra_info):
     fault = extra_info.get("fault")
     if fault == "reward raises":
         raise RuntimeError("the grader fell over")
+    if "score" in extra_info:
+        return extra_info["score"]
     correct = float(solution_str == ground_truth and fault != "fails")
     return {"score": math.nan if fault == "reward is NaN" else correct, "acc": correct}
 
@@ -74,6 +76,28 @@ class FaultyLoop(SeededLoop):
         if fault == "empty":
             output.response_ids, output.response_mask, output.response_logprobs = [], [], []
         output.extra_fields["fault"] = fault
+        return output
+
+
+class ScriptedLoop(SeededLoop):
+    """Every other prompt always fails, and its replies are cut short. The others pass in half of their rollouts."""
+
+    async def run(self, sampling_params, **kwargs):
+        is_hopeless = kwargs["index"] % 2 == 0
+        output = await super().run({**sampling_params, **({"max_tokens": 3} if is_hopeless else {})}, **kwargs)
+        output.extra_fields["score"] = float(not is_hopeless and kwargs["session_id"] % 2)
+        return output
+
+
+class UngradedLoop(SeededLoop):
+    """In steps 2 and 3, every other prompt has one pass among NaNs, and then among Nones. Step 4 has only Nones."""
+
+    async def run(self, sampling_params, **kwargs):
+        output, step = await super().run(sampling_params, **kwargs), kwargs["global_steps"]
+        if step in (2, 3) and kwargs["index"] % 2:
+            output.extra_fields["score"] = 1.0 if kwargs["session_id"] == 0 else math.nan if step == 2 else None
+        elif step == 4:
+            output.extra_fields["score"] = None
         return output
 
 

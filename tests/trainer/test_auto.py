@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from statistics import median
 
 import pytest
 from harness.records import episodes_by_prompt, has_advantage, identity, passed, question
@@ -27,6 +28,31 @@ def test_with_slow_generation_it_settles_and_does_not_thin(runs):
     assert run.log.count("auto measured that generation takes") == 1 and "thinning: off" in run.log
 
 
+def test_the_share_is_that_of_the_timers_however_much_was_skipped(runs):
+    steps = [runs.auto_killed.metrics[step] for step in (2, 3, 4)]
+    parts = [[each[f"timing_s/{name}"] for name in ("gen", "old_log_prob", "update_actor")] for each in steps]
+    assert all(each["ext/rows/skipped"] for each in steps)
+    share = median(seconds[0] / sum(seconds) for seconds in parts)
+    assert runs.auto_killed.metrics[5]["ext/auto/generation_share"] == pytest.approx(share)
+
+
+def test_it_does_not_replay_where_generation_is_nearly_all_of_a_step(runs):
+    assert not any(runs.resting.replayed(step) for step in runs.resting.steps)
+
+
+def test_it_does_not_thin_where_generation_runs_beside_training(runs):
+    run = runs.separate_async
+    assert "auto leaves ext.majority_ratio off. In separate_async" in run.log
+    assert not any(is_thinned(run, step) for step in run.steps)
+
+
+@pytest.mark.parametrize("run", ["auto_killed", "auto_async", "resting"], indirect=True)
+def test_no_prompt_comes_twice_in_a_batch(run):
+    for event in run.events("fresh"):
+        groups = episodes_by_prompt(event["rows"]).values()
+        assert len({question(rows[0]) for rows in groups}) == len(groups)
+
+
 def test_with_slow_training_it_settles_and_thins(runs):
     run = runs.auto_async
     assert run.metrics[5]["ext/auto/generation_share"] < 0.5
@@ -37,7 +63,6 @@ def test_with_slow_training_it_settles_and_thins(runs):
 def test_keys_that_the_user_sets_win(runs):
     run = runs.auto_async
     assert run.prefixes and any(run.replayed(step) for step in run.steps)
-    assert all(values["ext/auto/replay"] == values["ext/auto/prefixes"] == 1 for values in run.metrics.values())
 
 
 def test_a_pinned_share_decides_from_the_first_step(runs):

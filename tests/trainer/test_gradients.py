@@ -14,10 +14,11 @@ FULL_WEIGHT_RUNS = [name for name in TRAINING_RUNS if name != "several_outputs"]
 
 
 def denominator(run, step, mini_batches):
-    """A thinned update counts each fresh row with an advantage, trained on or not, and replayed ones by weight."""
+    """A thinned update counts each fresh row with a loss, trained on or not, and replayed ones by weight."""
     if all(run.weight(row) == 1 for row in run.trained(step)):
         return len(run.trained(step)) / mini_batches, None
-    counted = [(row, 1) for row in run.rows("fresh", step) if has_advantage(row)]
+    has_kl = run.config.actor_rollout_ref.actor.use_kl_loss
+    counted = [(row, 1) for row in run.rows("fresh", step) if has_kl or has_advantage(row)]
     counted += [(row, run.weight(row)) for row in run.replayed(step)]
     tokens = sum(times * int(run.live_tokens(row).sum()) for row, times in counted)
     return sum(times for _, times in counted) / mini_batches, tokens / mini_batches
@@ -57,7 +58,7 @@ def errors(run, step, live_tokens, weight=None):
         yield abs(loss - found_loss), error
 
 
-@pytest.mark.parametrize("run", [*FULL_WEIGHT_RUNS, "agents", "thinned", *AUTO_RUNS], indirect=True)
+@pytest.mark.parametrize("run", [*FULL_WEIGHT_RUNS, "agents", "thinned", "resting", *AUTO_RUNS], indirect=True)
 def test_loss_and_gradients_match_the_reference(run):
     for step in run.steps:
         for loss_error, gradient_error in errors(run, step, run.live_tokens):

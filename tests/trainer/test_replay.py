@@ -12,7 +12,7 @@ pytestmark = pytest.mark.parametrize("run", TRAINING_RUNS, indirect=True)
 
 
 def with_signal(run, step):
-    """Fresh rows with an advantage. The only survivor of a group has its raw score instead, which is none."""
+    """Fresh rows with an advantage. The only survivor of a skipped group keeps its raw score, which is none."""
     rows = run.rows("fresh", step)
     groups = episodes_by_prompt(rows)
     return [row for row in rows if has_advantage(row) and len(groups[row["uid"]]) > 1]
@@ -97,8 +97,9 @@ def test_the_optimizer_takes_as_many_steps_as_stock(run):
 
 
 def test_verls_rollout_metrics_describe_the_fresh_rows_alone(run):
+    """Without the prefixed ones, which stock verl would not have rolled."""
     for step in run.steps:
-        fresh = run.rows("fresh", step)
+        fresh = [row for row in run.rows("fresh", step) if row["uid"] not in run.prefixes]
         scores = [float(row["rm_scores"].sum()) for row in fresh]
         lengths = [len(row["responses"]) for row in fresh]
         assert run.metrics[step]["critic/score/mean"] == pytest.approx(sum(scores) / len(fresh), abs=1e-6)

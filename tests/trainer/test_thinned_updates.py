@@ -15,8 +15,11 @@ def test_a_group_gives_its_minority_and_as_many_of_its_majority(runs):
         trained, expected = episodes_by_prompt(run.trained(step)), 0
         for uid, rows in episodes_by_prompt(run.rows("fresh", step)).items():
             minority = min(passes := sum(map(passed, rows)), len(rows) - passes)
-            assert sorted(map(passed, trained.get(uid, []))) == [False] * minority + [True] * minority
-            expected += 2 * minority
+            kept = [False] * minority + [True] * minority
+            if not minority and run.config.actor_rollout_ref.actor.use_kl_loss:
+                kept = [passed(rows[0])]
+            assert sorted(map(passed, trained.get(uid, []))) == kept
+            expected += len(kept)
         assert (run.metrics[step]["ext/rows/fresh"], run.metrics[step]["ext/rows/skipped"]) == (expected, 64 - expected)
         assert len(run.mini_batches(step)) == 2
 

@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from harness.settings import ROLLOUT, compose_config
+from harness.settings import ACTOR, ROLLOUT, compose_config
 
 from verl_ext.choices import configure
-from verl_ext.core.economy.auto import LEAST_STEPS_BETWEEN, Auto, Seconds, stock_share
+from verl_ext.core.economy.auto import LEAST_STEPS_BETWEEN, MEASURE_EVERY, Auto, Seconds
 from verl_ext.core.economy.price import Tokens, price
 from verl_ext.errors import ExtError
 from verl_ext.integration.driver.timers import read_seconds
@@ -19,13 +19,11 @@ SOUND = ["+ext=auto", "algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=8"]
 
 
 def thins(auto, shares):
-    """After each step. A step's seconds follow from its share, and from the tokens that the choices leave."""
+    """Its choice after each step. A share is that of an unthinned step, and thinning halves the time of training."""
     found = []
     for share in shares:
-        left = 0.25 if auto.settings().majority_ratio else 0.5
-        training = (1 - share) * left
-        auto.observe(Seconds(share, training / 4, 3 * training / 4), Tokens(80, 100 * left, 100 * left), 100)
-        found.append(auto.settings().majority_ratio is not None)
+        auto.observe(Seconds(share, (1 - share) / (2 if auto.settings().majority_ratio else 1)))
+        found.append("thinning: on" in auto.explain())
     return found
 
 
@@ -34,9 +32,23 @@ def test_the_price_of_a_step():
     assert price(Tokens(40, 100, 50), STOCK, 0.7) == pytest.approx(0.7 / 2 + 0.3 * 250 / 400)
 
 
-@pytest.mark.parametrize("left", [1, 0.5, 0.25])
-def test_the_measured_share_does_not_move_with_what_is_left_out(left):
-    assert stock_share(Seconds(60, 10 * left, 30 * left), Tokens(80, 100 * left, 100 * left), 100) == pytest.approx(0.6)
+@pytest.mark.parametrize("chosen_at", [None, 0.448])
+def test_fixed_costs_are_not_scaled_up_and_thinning_does_not_confirm_itself(chosen_at):
+    """Generation takes 56.5 s of a stock step of 100 s. Training takes 26.1 s, and 17.4 s times the rows left."""
+    auto = Auto(configure("auto"))
+    auto.load_state_dict({"chosen_at": chosen_at, "shares": [chosen_at] * 8 if chosen_at else [], "steps_stood": 0})
+    for _ in range(5 * MEASURE_EVERY):
+        auto.observe(Seconds(56.5, 26.1 + 17.4 * (0.25 if auto.settings().majority_ratio else 0.5)))
+    assert auto.metrics()["generation_share"] == pytest.approx(56.5 / 91.3) and auto.share > 0.565
+
+
+def test_while_it_thins_it_measures_one_unthinned_step_in_eight():
+    auto, thinned = Auto(configure("auto")), []
+    thins(auto, [0.4] * 4)
+    for _ in range(16):
+        thinned.append(auto.metrics()["thinning"])
+        thins(auto, [0.4])
+    assert thinned == ([1] * 7 + [0]) * 2 and auto.metrics()["generation_share"] == pytest.approx(0.4)
 
 
 @pytest.mark.parametrize(("share", "expected"), [(0.3, True), (0.49, True), (0.51, False), (0.7, False)])
@@ -44,10 +56,10 @@ def test_it_thins_only_where_training_is_the_larger_cost_and_ignores_the_first_s
     assert thins(Auto(configure("auto")), [1 - share, *[share] * 59]) == [False] * 3 + [expected] * 57
 
 
-@pytest.mark.parametrize(("share", "expected"), [(0.3, False), (0.79, False), (0.81, True)])
-def test_it_replays_only_where_generation_is_nearly_all_of_a_step(share, expected):
+@pytest.mark.parametrize("share", [0.3, 0.81, 0.99])
+def test_it_never_switches_replay_or_prefixes_on(share):
     thins(auto := Auto(configure("auto")), [share] * 4)
-    assert auto.settings().replay.enable is expected and not auto.settings().prefix.enable
+    assert not auto.settings().replay.enable and not auto.settings().prefix.enable
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -57,7 +69,7 @@ def test_a_share_that_wavers_around_the_limit_changes_nothing(seed):
 
 
 def test_it_follows_a_lasting_change_but_not_within_twenty_steps():
-    found = thins(Auto(configure("auto")), ([0.2] * 10 + [0.8] * 10) * 10)
+    found = thins(Auto(configure("auto")), ([0.2] * 10 + [0.8] * 40) * 4)
     changes = np.flatnonzero(np.diff(found))
     assert len(changes) > 2 and np.diff(changes).min() >= LEAST_STEPS_BETWEEN
 
@@ -79,12 +91,23 @@ def test_any_choice_can_leave_a_key_to_auto():
         configure("both", {"replay.ratio": "auto"})
 
 
-@pytest.mark.parametrize(
-    ("mode", "wait", "generation"), [("sync", 5, 5), ("separate_async", 5, 15), ("separate_async", 0.5, 0.5)]
-)
-def test_generation_that_runs_beside_training_is_more_than_the_wait_for_it(mode, wait, generation):
-    timers = {"gen": wait, "old_log_prob": 2, "ref": 1, "update_actor": 7, "adv": 3}
-    assert read_seconds(timers, mode) == Seconds(generation, 3, 7)
+def test_the_wait_for_generation_that_runs_beside_training_is_not_taken_for_its_time():
+    timers = {"gen": 5, "old_log_prob": 2, "ref": 1, "update_actor": 7, "adv": 3}
+    assert read_seconds(timers, "sync") == read_seconds(timers, "colocate_async") == Seconds(5, 10)
+    assert read_seconds(timers, "separate_async") is None
+
+
+MEGATRON = f"model_engine=megatron +{ACTOR}.megatron.override_transformer_config"
+LEGACY_MOE = f"{ACTOR}.megatron.vanilla_mbridge=true {ACTOR}.megatron.expert_model_parallel_size=2"
+UNWEIGHABLE = [
+    f"{ACTOR}.policy_loss.loss_mode=geo_mean",
+    f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm",
+    f"{MEGATRON}.moe_router_load_balancing_type=aux_loss",
+    f"{MEGATRON}.moe_router_load_balancing_type=[seq_aux_loss,global_aux_loss]",
+    f"{MEGATRON}.moe_z_loss_coeff=0.001",
+    f"model_engine=megatron {LEGACY_MOE}",
+    "actor_rollout_ref.model.mtp.enable=true actor_rollout_ref.model.mtp.enable_train=true",
+]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +115,11 @@ def test_generation_that_runs_beside_training_is_more_than_the_wait_for_it(mode,
     [
         ("", []),
         ("algorithm.rollout_correction.rollout_is_batch_normalize=true", ["skip_unused_passes"]),
+        (f"{ACTOR}.use_kl_loss=true {ACTOR}.entropy_coeff=0.01", []),
+        (f"{MEGATRON}.moe_router_load_balancing_type=none {LEGACY_MOE}", []),
+        *((each, ["skip_zero_advantage", "majority_ratio"]) for each in UNWEIGHABLE),
+        ("trainer.v1.trainer_mode=separate_async", ["majority_ratio"]),
+        ("trainer.v1.trainer_mode=separate_async ext.auto.generation_share=0.3", []),
         ("skip.rollout_tq.enable=true", ["prompts.enable"]),
         (
             "algorithm.adv_estimator=gae",
@@ -113,6 +141,8 @@ def test_what_conflicts_with_the_job_is_left_off_and_named(overrides, left_off):
     [
         ("ext.prompts.enable=true algorithm.use_kl_in_reward=true", "Set ext.prompts.enable=false"),
         ("ext.prompts.enable=true ext.prompts.pilot=4 reward.reward_model.enable=true", "Set ext.prompts.pilot=0"),
+        (f"ext.skip_zero_advantage=true {UNWEIGHABLE[2]}", "auxiliary loss.*Set ext.skip_zero_advantage=false"),
+        (f"ext.majority_ratio=2 {UNWEIGHABLE[0]}", "geo_mean. Set ext.majority_ratio=null"),
         ("ext.prompts.pilot=1", "one rollout shows no signal"),
         ("ext.prompts.memory=nowhere.jsonl", "nowhere.jsonl can't be read"),
         ("ext.auto.generation_share=70", "less than or equal to 1"),

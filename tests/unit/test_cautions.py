@@ -1,11 +1,10 @@
 import pytest
 from harness.player import settings
-from harness.settings import ACTOR, ROLLOUT, compose_config
+from harness.settings import ROLLOUT, compose_config
 from omegaconf import OmegaConf
 
 from verl_ext.choices import CHOICES
-from verl_ext.demo.model import byte_tokenizer
-from verl_ext.integration.startup.cautions import cautions, template_cautions
+from verl_ext.integration.startup.cautions import cautions
 
 OPO = {"algorithm.adv_estimator": "opo", "algorithm.rollout_correction.rollout_rs": "token_k1"}
 
@@ -31,8 +30,6 @@ def said():
         ("prefix replay.ratio=1", {}, "ext.replay.ratio does nothing"),
         ("thin prefix.gate=true", {}, "ext.prefix.gate does nothing"),
         ("thin majority_ratio=6.5", {}, "keeps every rollout"),
-        ("thin", {f"{ACTOR}.loss_agg_mode": "seq-mean-token-sum-norm"}, "loss_scale_factor"),
-        ("none", {f"{ACTOR}.checkpoint.async_save": True, "trainer.save_freq": 5}, "never finalizes"),
         ("thin", OPO, "skips only whole groups"),
     ],
 )
@@ -46,16 +43,3 @@ def test_a_setting_that_does_less_than_it_says_gets_one_warning(said, case, chan
 )
 def test_a_sound_setting_gets_none(said, case):
     assert said(case, {}) == []
-
-
-def test_a_template_that_opens_think_gets_a_warning_until_the_math_reward_is_told():
-    reward, tokenizer = "reward.custom_reward_function", byte_tokenizer()
-    config = compose_config(f"{reward}.path=pkg://verl_ext.tasks.math_reward")
-
-    def warnings(ending):
-        tokenizer.chat_template = "{{ messages[0].content }}{% if add_generation_prompt %}" + ending + "{% endif %}"
-        return len(list(template_cautions(config, tokenizer)))
-
-    assert [warnings(ending) for ending in ("<think>\n", "<think></think>", "Answer:")] == [1, 0, 0]
-    OmegaConf.update(config, f"{reward}.reward_kwargs.thinking", True, force_add=True)
-    assert warnings("<think>\n") == 0

@@ -10,6 +10,7 @@ from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 from verl.utils import tensordict_utils as tu
 from verl.utils.metric import Metric
 
+from verl_ext.integration.startup.loss_terms import ADVANTAGE_ONLY, SUMS_OVER_ROWS
 from verl_ext.integration.workers.loss import ClipRule, wrapped_loss
 from verl_ext.integration.workers.padding import without_empty_means
 
@@ -86,3 +87,18 @@ def test_a_micro_batch_of_padding_is_left_out_of_the_means_but_not_of_the_sums(a
     assert all(alone.values())
     expected = {**alone, "actor/pg_loss": alone["actor/pg_loss"] / 2}  # verl doubles a sum's share on two ranks
     assert {name: Metric.aggregate_dp(each) for name, each in gathered.items()} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("loss_mode", POLICY_LOSS_REGISTRY)
+def test_rows_are_left_out_only_of_a_policy_loss_that_is_a_sum_over_them(actor, loss_mode):
+    actor.policy_loss.loss_mode, actor.loss_agg_mode = loss_mode, "token-sum"
+    rows = [made_up_row("a", session, advantage, 30) for session, advantage in enumerate([3.0, -2.0, 0.0])]
+
+    def policy_loss(*rows):
+        torch.manual_seed(0)
+        return loss_of(actor, [rows], {"global_batch_size": 3})[1][0]["actor/pg_loss"].aggregate()
+
+    is_sum = policy_loss(*rows) == pytest.approx(sum(map(policy_loss, rows)), abs=1e-4)
+    assert is_sum == (loss_mode in SUMS_OVER_ROWS)
+    if is_sum:
+        assert (policy_loss(rows[-1]) == 0) == (loss_mode in ADVANTAGE_ONLY)

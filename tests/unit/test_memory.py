@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 from bench_pass_counts import play, read_counts
 
@@ -18,7 +19,7 @@ from verl_ext.core.prompts.memory import PromptMemory
 from verl_ext.core.prompts.pilots import ends_group
 from verl_ext.core.prompts.queue import PromptQueue
 from verl_ext.core.prompts.results import Result, Results
-from verl_ext.core.records import Episode, Group, Prompt, Request, Row
+from verl_ext.core.records import Episode, Group, Prompt, Request, Row, Setup
 from verl_ext.errors import ExtError
 from verl_ext.integration.startup.memory_file import read_results, read_seed, write_results
 from verl_ext.integration.workers.grades import latest_score
@@ -34,56 +35,104 @@ def group(scores, key=KEY, tokens=10, **request):
     return Group(Request("u", 0, 8, key=key, **request), episodes)
 
 
+LONG = {"rest_below": 0.1, "max_rest": 6}
+
+
 def rest_after(*groups, **settings):
+    """The most turns in a row that the prompt sits out."""
     memory = PromptMemory(PromptsConfig(**settings))
     memory.observe(groups)
-    return next(turns for turns in itertools.count() if memory.admit(KEY, 8) is not None)
+    turns = itertools.groupby(memory.admit(KEY, 8) is None for _ in range(500))
+    return max(len(list(run)) * sits_out for sits_out, run in turns)
 
 
-@pytest.mark.parametrize(("passes", "rest"), [(0, 15), (1, 0), (4, 0), (7, 0), (8, 15)])
-def test_only_a_prompt_without_signal_rests(passes, rest):
-    assert rest_after(group([1] * passes + [0] * (8 - passes))) == rest
+@pytest.mark.parametrize(("passes", "rests"), [(0, [0, 1]), (1, [0, 0]), (4, [0, 0]), (7, [0, 0]), (8, [0, 1])])
+def test_a_prompt_rests_only_after_two_groups_without_signal(passes, rests):
+    assert [rest_after(*[group([1] * passes + [0] * (8 - passes))] * times) for times in (1, 2)] == rests
 
 
-@pytest.mark.parametrize("most", [0, 1, 16])
+def test_the_defaults_are_autos():
+    assert configure("none", {"prompts.enable": True}).prompts == configure("auto").prompts
+
+
+@pytest.mark.parametrize("most", [0, 1, 6])
 def test_no_prompt_is_shut_out_for_good(most):
-    assert rest_after(*[group([0] * 8)] * 50, max_rest=most) == most
+    assert rest_after(*[group([0] * 8)] * 50, rest_below=0.1, max_rest=most) == most
 
 
 def test_of_two_prompts_with_equal_results_the_longer_rests_longer():
     def rest(own, other):
-        return rest_after(group([0] * 8, tokens=own), group([0] * 8, OTHER, other), rest_below=0.04)
+        return rest_after(group([0] * 8, tokens=own), group([0] * 8, OTHER, other), rest_below=0.04, max_rest=6)
 
     assert rest(10, 30) < rest(20, 20) < rest(30, 10)
 
 
 def test_a_prompt_that_passes_half_the_time_never_rests_however_long_it_is():
-    assert rest_after(group([0, 1] * 4, tokens=16_000), *[group([0] * 8, OTHER)] * 99) == 0
+    assert rest_after(group([0, 1] * 4, tokens=16_000), *[group([0] * 8, OTHER)] * 99, **LONG) == 0
 
 
 def test_scores_that_differ_are_signal_even_if_every_rollout_passes():
-    assert rest_after(group([1, 0.9] * 4)) == 0
+    assert rest_after(group([1, 0.9] * 4), **LONG) == 0
 
 
 def test_a_group_with_a_crash_is_not_remembered():
-    assert rest_after(group([0] * 7)) == rest_after(group([0] * 3, pilot=4)) == 0 < rest_after(group([0] * 4, pilot=4))
+    assert rest_after(group([0] * 7), **LONG) == rest_after(group([0] * 3, pilot=4), **LONG) == 0
+    assert rest_after(group([0] * 4, pilot=4), **LONG) > rest_after(group([0] * 8, bucket=Bucket.HARD), **LONG) == 0
 
 
 def test_new_and_doubtful_prompts_get_a_pilot_and_others_do_not():
-    memory = PromptMemory(PromptsConfig(pilot=4, max_rest=0))
-    assert (memory.admit(KEY, 8), memory.admit(KEY, 4)) == (4, 0)
+    memory = PromptMemory(PromptsConfig(pilot=4, rest_below=0.1, max_rest=0))
+    assert (memory.admit(KEY, 8).pilot, memory.admit(KEY, 4).pilot) == (4, 0)
     memory.observe([group([0] * 8), group([0, 1] * 4, OTHER)])
-    assert (memory.admit(KEY, 8), memory.admit(OTHER, 8)) == (4, 0)
+    assert (memory.admit(KEY, 8).pilot, memory.admit(OTHER, 8).pilot) == (4, 0)
 
 
-def test_a_batch_is_filled_even_if_every_prompt_rests_and_a_prefix_job_is_left_alone():
-    memory = PromptMemory(PromptsConfig(pilot=4))
-    memory.observe([group([0] * 8)])
-    uids, queue = map(str, itertools.count()), PromptQueue(8, True, memory)
-    job = (Prompt("job", {"raw_prompt": "a"}, 8), Bucket.HARD, None)
-    requests = queue.send([job], 3, lambda: [Prompt(next(uids), {"raw_prompt": "a"}, 8)])
-    assert [(each.key, each.pilot) for each in requests] == [(None, 0), (KEY, 4), (KEY, 4)]
-    assert memory.metrics()["rested"] == 30
+def resting_queue(size, batch, **settings):
+    """Every prompt of the dataset rests. Also returns its dataloader, and how many prompts that has given out."""
+    memory, turns = PromptMemory(PromptsConfig(**settings)), []
+    for number in range(size):
+        memory.results[prompt_key({"raw_prompt": number})] = Result(0, 26, 0)
+
+    def fetch():
+        turns.append(len(turns))
+        return [Prompt(str(turns[-1]), {"raw_prompt": turns[-1] % size}, 8)]
+
+    return PromptQueue(Setup(batch, 8), True, memory), fetch, turns
+
+
+@pytest.mark.parametrize("settings", [{}, {"rest_below": 0.25, "max_rest": 1000}])
+def test_where_every_prompt_rests_a_batch_takes_a_few_batches_of_turns(settings):
+    queue, fetch, turns = resting_queue(5000, 128, **settings)
+    assert len(queue.send([], 128, fetch)) == 128 and len(turns) < 5 * 128
+
+
+@pytest.mark.parametrize("at_a_time", [1, 8])
+def test_no_prompt_comes_twice_in_a_batch_not_even_as_a_prefix_job(at_a_time):
+    queue, fetch, _ = resting_queue(8, 8)
+    job = (Prompt("job", {"raw_prompt": 0}, 8), Bucket.HARD, None)
+    requests = [each for _ in range(8 // at_a_time) for each in queue.send([job][:at_a_time], at_a_time, fetch)]
+    assert sorted(each.prompt.row["raw_prompt"] for each in requests) == list(range(8)) and requests[0].bucket
+
+
+def test_a_dataset_with_fewer_different_prompts_than_a_batch_still_fills_it():
+    queue, fetch, turns = resting_queue(1, 8)
+    assert len(queue.send([], 8, fetch)) == 8 and len(turns) < 20 * 8
+
+
+def test_in_every_epoch_the_pass_rate_is_the_datasets_even_as_the_policy_learns():
+    rng, size, memory = np.random.default_rng(0), 3000, PromptMemory(PromptsConfig())
+    queue, keys = PromptQueue(Setup(size, 8), False, memory), [prompt_key({"raw_prompt": n}) for n in range(size)]
+    rates, flattered = rng.choice([0.0, 0.6], size), []
+    for epoch in range(5):
+        memory.begin(epoch)
+        rates = np.maximum(rates, 0.3 * (epoch == 4))
+        turns = [(key, rate, memory.admit(key, 8)) for key, rate in zip(keys, rates, strict=True)]
+        groups = [group(rng.binomial(1, rate, 8).tolist(), key, turns=sent.turns) for key, rate, sent in turns if sent]
+        memory.observe(groups)
+        queue.settle(groups, set)
+        assert queue.metrics()["unprefixed_pass_rate"] == pytest.approx(rates.mean(), abs=0.02)
+        flattered.append(np.mean([each.count.rate for each in groups]) - rates.mean())
+    assert max(flattered) > 0.15
 
 
 def test_another_runs_results_count_as_one_group():
@@ -136,11 +185,11 @@ def test_a_worker_rolls_the_rest_unless_the_pilot_agrees(pilot, rolled):
 
 
 @pytest.mark.skipif(not PASS_COUNTS.exists(), reason="needs the pass counts of One-Shot-RLVR's run")
-@pytest.mark.parametrize(("epochs", "gain"), [(4, 1.35), (43, 1.6)])
+@pytest.mark.parametrize(("epochs", "gain"), [(4, 1.04), (43, 1.15)])
 def test_on_a_real_runs_pass_counts_each_rollout_gives_more_signal(epochs, gain):
     config = configure("none", {"prompts.enable": True}).prompts
     played = play(read_counts(PASS_COUNTS)[:, :epochs], config)
-    assert played.gain >= gain and played.kept >= 0.75 and played.longest_rest <= config.max_rest
+    assert played.gain >= gain and played.kept >= 0.97 and played.longest_rest <= config.max_rest
 
 
 def test_a_million_prompts_take_under_200_mb():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from harness import groups
-from harness.settings import ROLLOUT, compose_config
+from harness.settings import ACTOR, ROLLOUT, compose_config
 from transfer_queue import KVBatchMeta
 from verl import DataProto
 from verl.trainer.ppo.ray_trainer import compute_advantage
@@ -36,9 +36,10 @@ def advantages(config, episodes, passed):
 
 
 @pytest.mark.parametrize(
-    ("estimator", "rows_passed"), [("grpo", 6), ("grpo_vectorized", 6), ("rloo", 6), ("gpg", 6), ("opo", 16)]
+    ("estimator", "rows_passed"), [("grpo", 7), ("grpo_vectorized", 7), ("rloo", 7), ("gpg", 7), ("opo", 17)]
 )
 def test_under_rejection_sampling_a_trained_row_has_the_advantage_of_a_whole_pass(estimator, rows_passed):
+    """One row of the flat group has a pass too, for the logged entropy."""
     config = compose_config("+ext=thin", f"algorithm.adv_estimator={estimator}", f"{ROLLOUT}.n=8", *REJECTING)
     step = TrainingStep(preflight.check(config), preflight.step_setup(config), MemoryStore())
     batch = [groups.group(step.store, passes, passes) for passes in (1, 6, 8)]
@@ -64,3 +65,24 @@ def test_a_pass_always_has_a_token_to_describe():
 
 def test_a_batch_that_is_trained_on_whole_has_the_pass_in_verls_padding_too():
     assert passed("abcdef") == "abcdefxy"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rows_passed", "rows_trained"),
+    [
+        ("+ext=auto", 0, 0),
+        (f"+ext=auto {ROLLOUT}.top_p=0.9", 1, 0),
+        (f"+ext=auto {ACTOR}.entropy_coeff=0.01", 1, 1),
+        (f"+ext=auto {ACTOR}.calculate_entropy=true", 1, 1),
+        (f"+ext=thin {ACTOR}.calculate_entropy=true", 0, 0),
+        (f"+ext=thin {ACTOR}.use_kl_loss=true", 1, 1),
+    ],
+)
+def test_a_flat_group_gets_only_the_work_that_the_loss_or_the_logged_entropy_needs(
+    overrides, rows_passed, rows_trained
+):
+    config = compose_config(*overrides.split(), "algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=8")
+    step = TrainingStep(preflight.check(config), preflight.step_setup(config), MemoryStore())
+    selection = step.select([groups.group(step.store, "flat", 0)])
+    plan = step.plan_update(selection, list(step.store.rows), Grid(1, 1))
+    assert len(selection.scored) == rows_passed and list(plan.weights.values()) == [8] * rows_trained

@@ -19,7 +19,7 @@ def test_the_four_measures_peak_at_one_half(n):
 
 
 def test_metrics_of_a_hand_worked_step():
-    assert signal_metrics([PassCount(0, 4), PassCount(2, 4)], [PassCount(2, 4), PassCount(4, 4)]) == pytest.approx(
+    assert signal_metrics([PassCount(passes, 4) for passes in (0, 2, 2, 4)], [4, 1, 0, 0]) == pytest.approx(
         {
             "complete": 4,
             "valid": 2,
@@ -28,7 +28,7 @@ def test_metrics_of_a_hand_worked_step():
             "filter_survival": 7 / 8 / 2,
             "advantage_energy": 4 / 9 / 2,
             "contrastive_pairs": 4 / 2,
-            "unprefixed_pass_rate": 1 / 4,
+            "unprefixed_pass_rate": 1 / 10,
         }
     )
 

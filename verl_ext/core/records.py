@@ -24,6 +24,12 @@ class Setup:
     """What a row of some length costs a rank."""
     passes_whole_groups: bool = False
     """Whether a row's advantage depends on its siblings' log-probs."""
+    needs_siblings: bool = True
+    """Whether a rollout's baseline comes from its group, so that the only survivor of one has no advantage."""
+    flat_rows_have_loss: bool = False
+    """Whether a row without an advantage still has a loss, such as a KL term."""
+    entropy_needs_passes: bool = False
+    """Whether the logged entropy can't be had from the rollout server's log-probs."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +59,11 @@ class Request:
     bucket: Bucket | None = None
     prefix: Prefix = field(default_factory=Prefix)
     key: PromptKey | None = None
-    """Under which the prompt memory expects its result."""
+    """Its prompt's, if there is a prompt memory."""
     pilot: int = 0
     """If not 0, so many rollouts go first, and the others follow only if those disagree."""
+    turns: int = 1
+    """How many of the dataloader's prompts it stands for: 1 over the chance that it had of being sent."""
 
 
 class Row(NamedTuple):
@@ -121,6 +129,12 @@ class Group:
         return self.is_graded and not self.fallbacks
 
     @property
+    def stands_for(self) -> float:
+        """How many of stock verl's rollouts each of its own counts as, in the metrics."""
+        whole = self.request.size / self.request.pilot if self.is_cut_short else 1
+        return 0 if self.request.bucket else self.request.turns * whole
+
+    @property
     def count(self) -> PassCount:
         return PassCount(sum(bool(each.passed) for each in self.episodes), len(self.episodes))
 
@@ -149,6 +163,15 @@ class Selection:
     def keys(self) -> list[str]:
         """The rows of the picks, whose advantages the update's plan needs."""
         return [row.key for pick in self.picks for row in pick.episode.rows]
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {row.key: pick.weight for pick in self.picks for row in pick.episode.rows}
+
+    @property
+    def flat(self) -> set[str]:
+        """The rows of the picks that have no advantage, whatever an estimator makes of their scores."""
+        return {row.key for pick in self.picks if not pick.may_have_signal for row in pick.episode.rows}
 
 
 class Advantage(NamedTuple):

@@ -43,14 +43,15 @@ class PassCount(NamedTuple):
         }
 
 
-def signal_metrics(unprefixed: Sequence[PassCount], prefixed: Sequence[PassCount]) -> dict[str, float]:
-    groups = [*unprefixed, *prefixed]
+def signal_metrics(groups: Sequence[PassCount], turns: Sequence[int]) -> dict[str, float]:
+    """``turns`` says how many of the dataloader's prompts each group stands for."""
     metrics: dict[str, float] = {"complete": len(groups), "valid": sum(group.has_signal for group in groups)}
     for passes in range(max((group.size + 1 for group in groups), default=0)):
         metrics[f"passes/{passes}"] = sum(group.passes == passes for group in groups)
     measures = [group.measures() for group in groups]
     for name in measures[0] if measures else ():
         metrics[name] = sum(measure[name] for measure in measures) / len(measures)
-    if unprefixed:
-        metrics["unprefixed_pass_rate"] = sum(group.rate for group in unprefixed) / len(unprefixed)
+    if any(turns):
+        passed = sum(times * group.rate for group, times in zip(groups, turns, strict=True))
+        metrics["unprefixed_pass_rate"] = passed / sum(turns)
     return metrics

@@ -36,8 +36,8 @@ class TrainingStep:
 
     def __init__(self, ext: ExtConfig, setup: Setup, store: RowStore) -> None:
         self.setup, self.store, self.auto = setup, store, Auto(ext)
-        self.memory = PromptMemory(ext.prompts)
-        self.queue = PromptQueue(setup.group_size, ext.prefix.enable, self.memory if ext.prompts.enable else None)
+        self.memory = PromptMemory(ext.prompts, ext.seed)
+        self.queue = PromptQueue(setup, ext.prefix.enable, self.memory if ext.prompts.enable else None)
         self.scheduler = PrefixScheduler(ext.prefix, setup.batch_size, ext.seed, store)
         self.pool = RolloutPool(ext.replay, ext.seed)
         self.parts: dict[str, Stateful] = {"groups": self.queue}
@@ -49,13 +49,12 @@ class TrainingStep:
 
     def begin(self, number: int) -> None:
         self.ext = self.auto.settings()
-        self._batch_tokens = 0
         self._groups: list[Group] = []
         self.work = Work(set(), set())
         """As planned. A trainer that passes over or trains on other rows says so here."""
         self._plans: list[UpdatePlan] = []
         self._rng = np.random.default_rng([self.ext.seed, 2, number])  # so a resume needs no state to thin alike
-        self.memory.begin()
+        self.memory.begin(number)
         self.scheduler.expire(number)
         self.store.clear(self.pool.expire(number))
 
@@ -75,12 +74,11 @@ class TrainingStep:
         """Skipping and thinning. The trainer then makes its passes, and computes advantages from whole groups."""
         selection = select(groups, self.ext, self.setup, self._rng)
         self.work.scored.update(selection.scored)
-        self._batch_tokens += sum(row.length for group in groups for each in group.episodes for row in each.rows)
         return selection
 
     def plan_update(self, selection: Selection, batch: Sequence[str | None], grid: Grid) -> UpdatePlan:
         """Replay: rollouts from the pool join the fresh ones, in proportion to those that have an advantage."""
-        rollouts = measure(selection, self.store, self.ext.skip_zero_advantage)
+        rollouts = measure(selection, self.store, self.ext.skip_zero_advantage and not self.setup.flat_rows_have_loss)
         replayed = self.pool.draw(len(self.newcomers(rollouts))) if self.ext.replay.enable else []
         if replayed and not self.store.can_train([key for each in replayed for key in each.keys]):
             self.store.clear(self.pool.evict_all())
@@ -109,7 +107,7 @@ class TrainingStep:
         evicted = self.pool.admit(newcomers)
         tokens = count_tokens(self._groups, self.work, [each for plan in self._plans for each in plan.replayed])
         metrics = self._metrics(tokens)
-        notice = self.auto.observe(seconds, tokens, self._batch_tokens) if seconds and "auto" in self.parts else None
+        notice = self.auto.observe(seconds) if seconds and "auto" in self.parts else None
         return StepReport(set(keys), evicted, metrics, notice)
 
     def _metrics(self, tokens: Tokens) -> dict[str, float]:

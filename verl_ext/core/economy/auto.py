@@ -5,59 +5,36 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from verl_ext.config import SWITCHES, ExtConfig
-from verl_ext.core.economy.price import Tokens
 
-
-class Rule(NamedTuple):
-    name: str
-    low: float
-    high: float
-    """It is on where generation's share of a stock step is at least ``low``, and under ``high``."""
-    why: str
-
-
-_ALWAYS, _NEVER = (-1, 2), (2, 2)
-RULES = {
-    "skip_zero_advantage": Rule("skipping", *_ALWAYS, "rows without an advantage teach nothing"),
-    "skip_unused_passes": Rule("skipped_passes", *_ALWAYS, "rows that are left out need no log-probs"),
-    "prompts.enable": Rule("prompt_memory", *_ALWAYS, "prompts without signal can rest"),
-    "majority_ratio": Rule("thinning", -1, 0.5, "it pays only where training costs more than generation"),
-    "replay.enable": Rule("replay", 0.8, 2, "it can pay only where generation takes 80% of a step or more"),
-    "prefix.enable": Rule("prefixes", *_NEVER, "they saved no time in our benchmarks"),
+NAMES = {
+    "skip_zero_advantage": "skipping",
+    "skip_unused_passes": "skipped_passes",
+    "prompts.enable": "prompt_memory",
+    "majority_ratio": "thinning",
 }
-UNMEASURED = 0.5
-FIRST_STEPS, WINDOW_STEPS = 3, 8
-"""The first choice rests on the median of so many steps, and a later one on that of so many."""
+THINNING = "majority_ratio"
+"""The one key whose value rests on the timers. The others are always on."""
+THIN_BELOW = 0.5
+FIRST_STEPS, WINDOW_STEPS = 3, 5
+"""The first choice rests on the median of so many measured steps, and a later one on that of so many."""
 MARGIN, LEAST_STEPS_BETWEEN = 0.08, 20
-"""A choice changes only when the share is this far past a limit, and the choice has stood for so many steps."""
-MOST_SCALING = 4
-"""Part of a pass's time does not shrink with its tokens, so a small pass is not scaled up to the whole batch."""
-
-
-def can_choose(key: str) -> bool:
-    return RULES[key].low < RULES[key].high
+"""The choice changes only when the share is this far past the limit, and the choice has stood for so many steps."""
+MEASURE_EVERY = 8
+"""While it thins, one step in so many is left unthinned, to be measured."""
 
 
 class Seconds(NamedTuple):
     """Of one step, by the trainer's timers."""
 
     generation: float
-    passes: float
-    update: float
-
-
-def stock_share(seconds: Seconds, tokens: Tokens, batch_tokens: int) -> float:
-    """What generation's share would have been had the whole batch been scored and trained on.
-
-    So the measure does not move with the choices that are made from it.
-    """
-    parts = ((seconds.passes, tokens.scored), (seconds.update, tokens.trained))
-    training = sum(spent * min(batch_tokens / max(count, 1), MOST_SCALING) for spent, count in parts)
-    return seconds.generation / (seconds.generation + training)
+    training: float
 
 
 class Auto:
-    """Chooses the values of the keys that were left to it. Until it has measured, it assumes a share of one half.
+    """Chooses the values of the keys that were left to it. Until it has measured, it does not thin.
+
+    Only unthinned steps are measured, and as they ran. Part of a step's time does not shrink with its tokens, so no
+    step tells what a larger one would have taken.
 
     A process's first step pays for compiling and warming up, and is not measured. So a new run settles as its fourth
     step ends, and a resumed one keeps the choice that it had.
@@ -72,48 +49,57 @@ class Auto:
 
     @property
     def share(self) -> float | None:
-        """That on which today's choices rest."""
+        """That on which today's choice rests."""
         pinned = self._ext.auto.generation_share
         return self._chosen_at if pinned is None else pinned
 
-    def _choices(self, share: float | None) -> dict[str, bool]:
-        share = UNMEASURED if share is None else share
-        return {key: RULES[key].low <= share < RULES[key].high for key in self._ext.left_to_auto}
+    @property
+    def _thins(self) -> bool:
+        return THINNING in self._ext.left_to_auto and self.share is not None and self.share < THIN_BELOW
+
+    @property
+    def _thins_this_step(self) -> bool:
+        is_measured = self._ext.auto.generation_share is None and (self._steps_stood + 1) % MEASURE_EVERY == 0
+        return self._thins and not is_measured
 
     def settings(self) -> ExtConfig:
-        return self._ext.with_values({key: SWITCHES[key][is_on] for key, is_on in self._choices(self.share).items()})
+        if THINNING not in self._ext.left_to_auto:
+            return self._ext
+        return self._ext.with_values({THINNING: SWITCHES[THINNING][self._thins_this_step]})
 
-    def observe(self, seconds: Seconds, tokens: Tokens, batch_tokens: int) -> str | None:
-        """Take in a step. Returns an explanation if this settles or changes the choices, from the next step on."""
-        if self._is_warm and sum(seconds) > 0 and batch_tokens:
-            self._shares.append(stock_share(seconds, tokens, batch_tokens))
+    def observe(self, seconds: Seconds) -> str | None:
+        """Take in a step. Returns an explanation if this settles or changes the choice, from the next step on."""
+        if self._is_warm and sum(seconds) > 0 and not self._thins_this_step:
+            self._shares.append(seconds.generation / sum(seconds))
         self._is_warm, self._steps_stood = True, self._steps_stood + 1
         if self._ext.auto.generation_share is not None or len(self._shares) < FIRST_STEPS:
             return None
         share = statistics.median(self._shares)
         if self._chosen_at is not None:
-            lower, higher = self._choices(share - MARGIN), self._choices(share + MARGIN)
-            has_moved = any(lower[key] == higher[key] != was for key, was in self._choices(self._chosen_at).items())
+            has_moved = share >= THIN_BELOW + MARGIN if self._chosen_at < THIN_BELOW else share < THIN_BELOW - MARGIN
             if not has_moved or self._steps_stood < LEAST_STEPS_BETWEEN:
                 return None
         self._chosen_at, self._steps_stood = share, 0
         return self.explain()
 
     def explain(self) -> str:
+        choices = "; ".join(
+            f"{NAMES[key].replace('_', ' ')}: {'on' if key != THINNING or self._thins else 'off'}"
+            for key in self._ext.left_to_auto
+        )
+        if THINNING not in self._ext.left_to_auto:
+            return f"auto chose as follows. {choices.capitalize()}."
         if self.share is None:
             opening = "auto has not yet measured generation's share of a step"
         else:
             source = "measured" if self._ext.auto.generation_share is None else "was told"
-            opening = f"auto {source} that generation takes {self.share:.0%} of a stock step"
-        choices = [
-            f"{RULES[key].name.replace('_', ' ')}: {'on' if is_on else 'off'}, as {RULES[key].why}"
-            for key, is_on in self._choices(self.share).items()
-        ]
-        return f"{opening}, and chose as follows. {'; '.join(choices).capitalize()}."
+            opening = f"auto {source} that generation takes {self.share:.0%} of a step"
+        why = "Thinning pays only where training takes longer than generation."
+        return f"{opening}, and chose as follows. {choices.capitalize()}. {why}"
 
     def metrics(self) -> dict[str, float]:
         now = self.settings()
-        metrics: dict[str, float] = {rule.name: int(_is_on(now, key)) for key, rule in RULES.items()}
+        metrics: dict[str, float] = {name: int(_is_on(now, key)) for key, name in NAMES.items()}
         metrics["settled"] = int(self.share is not None)
         return metrics | ({"generation_share": statistics.median(self._shares)} if self._shares else {})
 

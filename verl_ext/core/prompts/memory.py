@@ -3,7 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from verl_ext.config import PromptsConfig
 from verl_ext.core.prompts.keys import PromptKey
@@ -14,7 +16,17 @@ PRIOR = 0.25
 """Passes and failures credited to every prompt. Under 1, because most prompts are nearly always or never solved."""
 COST_LIMIT = 2
 """A prompt's tokens count as at most this many times the mean, and at least its inverse."""
+SPOT_CHECK = 4
+"""A resting prompt is still sent on one turn in so many, at random, and then stands for that many in the metrics.
+
+So they estimate the whole dataset's under today's policy, and a batch takes a few batches of turns even if all rest."""
 _COUNTS = ("new", "rested", "piloted", "cut_short")
+
+
+class Admission(NamedTuple):
+    pilot: int
+    """0 for a whole group at once."""
+    turns: int
 
 
 class PromptMemory:
@@ -22,14 +34,14 @@ class PromptMemory:
 
     ``admit`` is asked once whenever the dataloader gives a prompt out, which is the prompt's turn. ``observe`` takes in
     a step's groups. Invariant: no prompt sits out more than ``max_rest`` turns in a row. With the defaults, one of mean
-    length that passes 1 time in 8 never rests, and one that passes 0 times sits out 15 turns.
+    length that passes 1 time in 8 never rests, and one that fails two whole groups rests for a turn.
     """
 
-    def __init__(self, config: PromptsConfig) -> None:
-        self.config = config
+    def __init__(self, config: PromptsConfig, seed: int = 0) -> None:
+        self.config, self._seed = config, seed
         self.results = Results()
         self._mean_tokens = 0.0
-        self._counts: Counter[str] = Counter()
+        self.begin(0)
 
     def seed(self, entries: Iterable[tuple[PromptKey, Result]], group_size: int) -> None:
         """Start from another run's results. They describe another model, so they count as one group at most."""
@@ -40,25 +52,27 @@ class PromptMemory:
                 self.results[key], total = Result(passes * scale, failures * scale, tokens), total + tokens
         self._mean_tokens = total / max(len(self.results), 1)
 
-    def begin(self) -> None:
-        self._counts = Counter()
+    def begin(self, step: int) -> None:
+        self._counts: Counter[str] = Counter()
+        self._rng = np.random.default_rng([self._seed, 3, step])  # so a resume needs no state to draw alike
 
-    def admit(self, key: PromptKey, size: int) -> int | None:
-        """None if the prompt sits this turn out. Otherwise the size of its pilot, or 0 for a whole group at once."""
-        known = self.results.get(key)
+    def admit(self, key: PromptKey, size: int) -> Admission | None:
+        """None if the prompt sits this turn out."""
+        known, turns = self.results.get(key), 1
         if known:
-            rests = known.rested < self._rest(known)
-            self.results[key] = known._replace(rested=known.rested + 1 if rests else 0)
-            if rests:
+            turns = SPOT_CHECK if known.rested < self._rest(known) else 1
+            sits_out = turns > 1 and self._rng.integers(turns) > 0
+            self.results[key] = known._replace(rested=known.rested + 1 if sits_out else 0)
+            if sits_out:
                 self._counts["rested"] += 1
                 return None
         is_doubtful = known is None or _signal(known) < self.config.rest_below
         pilot = self.config.pilot if is_doubtful and self.config.pilot < size else 0
         self._counts.update(new=int(known is None), piloted=int(pilot > 0))
-        return pilot
+        return Admission(pilot, turns)
 
     def _rest(self, known: Result) -> int:
-        """A prompt that is worth ``rest_below`` sits out one turn, and one that is worth half of it, four."""
+        """A prompt that is worth ``rest_below`` rests for one turn, and one that is worth half of it, four."""
         cost = known.tokens / self._mean_tokens if known.tokens and self._mean_tokens else 1
         worth = _signal(known) / min(max(cost, 1 / COST_LIMIT), COST_LIMIT)
         return min(math.floor((self.config.rest_below / worth) ** 2), self.config.max_rest)
@@ -67,7 +81,7 @@ class PromptMemory:
         """A prefixed group says nothing of its prompt alone, and nor does one in which an episode crashed."""
         lengths = []
         for group in groups:
-            if (key := group.request.key) is None or not group.is_complete:
+            if (key := group.request.key) is None or group.request.bucket or not group.is_complete:
                 continue
             size, passes, old = len(group.episodes), _passes(group), self.results.get(key) or Result(0, 0, 0)
             lengths.append(sum(episode.generated for episode in group.episodes) / size)

@@ -9,8 +9,11 @@ from typing import Any
 from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prefix.cuts import Prefix
 from verl_ext.core.prompts.memory import PromptMemory
-from verl_ext.core.records import Episode, Group, Prompt, Request
+from verl_ext.core.records import Episode, Group, Prompt, Request, Setup
 from verl_ext.core.signal import PassCount, signal_metrics
+
+MOST_REPEATS = 16
+"""Batches of repeated prompts that a step passes over. A dataset with so few different ones can't fill it otherwise."""
 
 
 class PromptQueue:
@@ -18,34 +21,44 @@ class PromptQueue:
 
     With batches of 4 and one job, ``send`` fetches prompts a to d, and sends the job, a, b and c. The next batch
     starts with d. A request is in flight until ``receive`` has its episodes, or ``settle`` finds that none will come.
+
+    Resting takes a batch across the end of an epoch, so with a memory no prompt goes out while it is in flight.
     """
 
-    def __init__(self, group_size: int, keeps_prompts: bool, memory: PromptMemory | None = None) -> None:
+    def __init__(self, setup: Setup, keeps_prompts: bool, memory: PromptMemory | None = None) -> None:
         self.delayed: deque[Prompt] = deque()
         self.flights: dict[str, Request] = {}
-        self._group_size = group_size
+        self._setup = setup
         self._keeps_prompts = keeps_prompts
         self._memory = memory
         self._sent = 0
         self._groups: Sequence[Group] = ()
-        self._lost = 0
+        self._lost = self._repeats = 0
 
     def send(
         self, jobs: Sequence[tuple[Prompt, Bucket, Prefix]], count: int, fetch: Callable[[], Iterable[Prompt]]
     ) -> list[Request]:
         """``count`` requests: the jobs, then delayed prompts, then new ones from ``fetch``, less those that rest."""
-        requests = [
-            self._take_off(replace(prompt, uid=str(uuid.uuid4())), bucket=bucket, prefix=prefix)
-            for prompt, bucket, prefix in jobs
-        ]
+        requests: list[Request] = []
+        waiting, in_flight = deque(jobs), {each.key for each in self.flights.values()}
         while len(requests) < count:
-            if not self.delayed:
+            if not (waiting or self.delayed):
                 self.delayed.extend(fetch())
-            prompt = self.delayed.popleft()
-            if self._memory is None:
-                requests.append(self._take_off(prompt))
-            elif (pilot := self._memory.admit(key := prompt.key, prompt.size)) is not None:
-                requests.append(self._take_off(prompt, key=key, pilot=pilot))
+            prompt, bucket, prefix = waiting.popleft() if waiting else (self.delayed.popleft(), None, Prefix())
+            key = prompt.key if self._memory else None
+            if key and key in in_flight and self._repeats < MOST_REPEATS * self._setup.batch_size:
+                self._repeats += 1
+                continue
+            if bucket:
+                request = self._take_off(replace(prompt, uid=str(uuid.uuid4())), key=key, bucket=bucket, prefix=prefix)
+            elif not (self._memory and key):
+                request = self._take_off(prompt)
+            elif admission := self._memory.admit(key, prompt.size):
+                request = self._take_off(prompt, key=key, **admission._asdict())
+            else:
+                continue
+            requests.append(request)
+            in_flight.add(key)
         return requests
 
     def _take_off(self, prompt: Prompt, **fields: Any) -> Request:
@@ -60,7 +73,7 @@ class PromptQueue:
         by_uid = defaultdict(list)
         for episode in episodes:
             by_uid[episode.uid].append(episode)
-        requests = [self.flights.pop(uid, Request(uid, -1, self._group_size)) for uid in by_uid]
+        requests = [self.flights.pop(uid, Request(uid, -1, self._setup.group_size)) for uid in by_uid]
         return [Group(each, by_uid[each.uid]) for each in sorted(requests, key=lambda request: request.order)]
 
     def settle(self, groups: Sequence[Group], unfinished: Callable[[], Collection[str]]) -> None:
@@ -68,13 +81,13 @@ class PromptQueue:
         lost = self.flights.keys() - unfinished() if self.flights else set()
         for uid in lost:
             del self.flights[uid]
-        self._groups, self._lost = groups, len(lost)
+        self._groups, self._lost, self._repeats = groups, len(lost), 0
 
     def metrics(self) -> dict[str, float]:
         complete = [group for group in self._groups if group.is_complete]
-        unprefixed = [_as_whole(group) for group in complete if group.request.bucket is None]
-        prefixed = [group.count for group in complete if group.request.bucket is not None]
-        return {**signal_metrics(unprefixed, prefixed), "ignored": len(self._groups) - len(complete) + self._lost}
+        turns = [0 if group.request.bucket else group.request.turns for group in complete]
+        ignored = len(self._groups) - len(complete) + self._lost
+        return {**signal_metrics([_as_whole(group) for group in complete], turns), "ignored": ignored}
 
     def state_dict(self) -> dict[str, Any]:
         flights = [

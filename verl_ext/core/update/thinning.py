@@ -1,4 +1,4 @@
-"""Leaves most of a skewed group's majority out of the update."""
+"""Leaves most of a group out of the update, and weighs the rest so that the expected gradient stays."""
 
 import math
 from collections.abc import Sequence
@@ -23,3 +23,9 @@ def thin(scores: Sequence[float], ratio: float, rng: np.random.Generator) -> lis
         for place, index in enumerate(rng.permutation(majority)):
             weights[index] = len(majority) / kept if place < kept else 0.0
     return weights
+
+
+def one_for_all(size: int, rng: np.random.Generator) -> list[float]:
+    """Weights that keep one rollout of a group, drawn uniformly. Each is 1 on average."""
+    kept = rng.integers(size)
+    return [float(size * (index == kept)) for index in range(size)]

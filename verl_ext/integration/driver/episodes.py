@@ -54,8 +54,7 @@ def read_episodes(tags: Mapping[str, Mapping[str, Any]], config: PrefixConfig, t
 def _read_notes(episodes: Sequence[Sequence[str]]) -> dict[str, list[float]]:
     """From the tensors, for episodes that a reward model scored later, or whose notes can't be trusted."""
     tokens, notes = iter(storage.loss_tokens([key for keys in episodes for key in keys])), {}
-    for keys, row in zip(episodes, storage.read([keys[-1] for keys in episodes], ["rm_scores"]), strict=True):
-        score = float(row["rm_scores"].float().numpy().sum()) if "rm_scores" in row else math.nan
+    for keys, score in zip(episodes, storage.scores([keys[-1] for keys in episodes]), strict=True):
         notes[keys[-1]] = [score, *(next(tokens) for _ in keys)]
     return notes
 
@@ -77,13 +76,16 @@ def _grade(score: float, extra_fields: Mapping[str, Any], config: PrefixConfig) 
         ) from None
 
 
-def without_ungraded(batch: KVBatchMeta, groups: Sequence[Group], step: int) -> KVBatchMeta:
-    """Treat an episode with a NaN or infinite score as crashed. In stock verl it spoils a whole optimizer step."""
+def without_ungraded(batch: KVBatchMeta, groups: Sequence[Group], step: int, keep_nan: bool) -> KVBatchMeta:
+    """Treat an episode whose score is None, NaN or infinite as crashed.
+
+    In stock verl the first ends the job. The others spoil an optimizer step, as they still do with ``keep_nan``.
+    """
     episodes = (episode for group in groups for episode in group.episodes)
     ungraded = {row.key for episode in episodes if not math.isfinite(episode.score) for row in episode.rows}
-    if not ungraded:
+    if not ungraded or (keep_nan and storage.have_scores(batch.keys)):
         return batch
-    logger.warning(f"verl_ext: {len(ungraded)} rows of step {step} have a score that is not finite.")
+    logger.warning(f"verl_ext: {len(ungraded)} rows of step {step} have no finite score.")
     if len(ungraded) == len(batch):  # verl needs a batch: make it one without advantages
         storage.zero_scores(batch.keys)
         return batch

@@ -48,6 +48,10 @@ class Passes:
         self.is_whole = len(keys) == len(batch)
         self._keys, self._passed = keys, set(keys)
 
+    def keys_of(self, batch: KVBatchMeta) -> list[str]:
+        """In the order in which a pass gets them."""
+        return batch.keys if self.is_whole else self._keys
+
     def run(self, stock: Callable[[KVBatchMeta], KVBatchMeta], field: str, batch: KVBatchMeta) -> KVBatchMeta:
         """Let ``stock`` write ``field``. The other rows get zeros as a stand-in, because verl reads every row's."""
         if self.is_whole:

@@ -91,6 +91,18 @@ def loss_tokens(keys: Sequence[str]) -> list[int]:
     return [int(row["loss_mask"].count_nonzero()) for row in read(keys, ["loss_mask"])]
 
 
+def have_scores(keys: Sequence[str]) -> bool:
+    """verl stores none for a rollout whose reward returned None."""
+    return "rm_scores" in describe(keys).field_names
+
+
+def scores(keys: Sequence[str]) -> list[float]:
+    """NaN for a row without one. Such a row hides the field of all that are read with it."""
+    if not keys or have_scores(keys):
+        return [float(row["rm_scores"].float().numpy().sum()) for row in read(keys, ["rm_scores"])]
+    return [math.nan] if len(keys) == 1 else [score for key in keys for score in scores([key])]
+
+
 def tags_by_key() -> dict[str, dict[str, Any]]:
     return (tq.kv_list(PARTITION) or {}).get(PARTITION, {})
 
@@ -131,7 +143,7 @@ def put_placeholder() -> str:
 
 
 def zero_scores(keys: Sequence[str]) -> None:
-    zeros = [torch.zeros_like(row["rm_scores"]) for row in read(keys, ["rm_scores"])]
+    zeros = [torch.zeros(len(row["response_mask"])) for row in read(keys, ["response_mask"])]
     fields = TensorDict({"rm_scores": torch.nested.as_nested_tensor(zeros, layout=torch.jagged)}, batch_size=len(keys))
     tq.kv_batch_put(list(keys), PARTITION, fields=fields)
 

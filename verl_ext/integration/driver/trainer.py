@@ -25,13 +25,14 @@ from verl_ext.integration.driver.audit import FirstAppearances
 from verl_ext.integration.driver.checkpoint import Checkpointer
 from verl_ext.integration.driver.dumps import RecordedStep
 from verl_ext.integration.driver.episodes import can_trust_notes, read_episodes, without_ungraded
+from verl_ext.integration.driver.estimates import ENTROPY, Estimates, watching
 from verl_ext.integration.driver.passes import Passes, pass_grid, rows_to_pass
 from verl_ext.integration.driver.patching import Proxy, wrapping
 from verl_ext.integration.driver.sampler import DroppedGroups
 from verl_ext.integration.driver.store import QueueStore
 from verl_ext.integration.driver.timers import read_seconds
 from verl_ext.integration.startup import preflight
-from verl_ext.integration.startup.cautions import cautions, template_cautions
+from verl_ext.integration.startup.cautions import cautions
 from verl_ext.integration.startup.parallelism import row_multiple
 from verl_ext.integration.workers.loss import pop_worker_metrics, with_wrapped_loss
 
@@ -52,6 +53,7 @@ class ExtTrainer(PPOTrainer):
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         preflight.check_installation()
         self.ext = preflight.check(config)
+        self._bypasses = preflight.bypasses_old_log_probs(config)
         self._own_seconds = 0.0
         self._optimizer_steps = 0
         super().__init__(config, *args, **kwargs)
@@ -61,7 +63,7 @@ class ExtTrainer(PPOTrainer):
 
     def _init_tokenizer(self) -> None:
         super()._init_tokenizer()
-        for caution in (*cautions(self.config, self.ext), *template_cautions(self.config, self.tokenizer)):
+        for caution in cautions(self.config, self.ext):
             logger.warning(f"verl_ext: {caution}")
         self._store = QueueStore(has_images=self.processor is not None)
         step_class = RecordedStep if self.config.trainer.get("rollout_data_dir") else TrainingStep
@@ -105,6 +107,7 @@ class ExtTrainer(PPOTrainer):
     def step(self, metrics: dict, timing_raw: dict) -> KVBatchMeta:
         with self._own_time():
             self._step.begin(self.global_steps)
+            self._estimates = Estimates(self.config.actor_rollout_ref.actor)
         self._fresh_batch = super().step(metrics, timing_raw)
         with self._own_time():
             report = self._step.finish(read_seconds(timing_raw, self.trainer_mode))
@@ -121,8 +124,12 @@ class ExtTrainer(PPOTrainer):
         self._optimizer_steps, self._own_seconds = 0, 0.0
         return KVBatchMeta(released, [{} for _ in released], storage.PARTITION)
 
-    def _compute_metrics(self, batch: KVBatchMeta, *args: Any, **kwargs: Any) -> None:
-        super()._compute_metrics(self._fresh_batch, *args, **kwargs)
+    def _compute_metrics(self, batch: KVBatchMeta, metrics: dict, *args: Any, **kwargs: Any) -> None:
+        with watching(trainer_base, "compute_data_metrics") as calls:
+            super()._compute_metrics(self._fresh_batch, metrics, *args, **kwargs)
+        if calls and not self._estimates.is_stock:
+            keys = [key for key in updates.places_of(self._fresh_batch) if key]
+            self._estimates.correct(metrics, keys, calls[0]["batch"], trainer_base.compute_data_metrics)
 
     def _log_rollout_data(self, batch: KVBatchMeta, *args: Any, **kwargs: Any) -> None:
         assert isinstance(self._step, RecordedStep)
@@ -149,8 +156,8 @@ class ExtTrainer(PPOTrainer):
         groups = self._observe(dict(zip(batch.keys, batch.tags, strict=True)))
         with self._own_time():
             self._selection = self._step.select(groups)
-            if self.ext.changes_updates:
-                batch = without_ungraded(batch, groups, self.global_steps)
+            batch = without_ungraded(batch, groups, self.global_steps, keep_nan=not self.ext.changes_updates)
+            self._estimates.note(groups, batch.keys)
         batch = super()._balance_batch(batch, *args, **kwargs)
         with self._own_time():
             keys = batch.keys
@@ -159,7 +166,7 @@ class ExtTrainer(PPOTrainer):
                 keys = rows_to_pass(batch, self._selection.scored, with_loss, pass_grid(self.config, self._dp_size))
             self._passes = Passes(batch, keys)
             self._step.work.scored.update(keys)
-            if preflight.bypasses_old_log_probs(self.config) and not self.use_reference_policy:
+            if self._bypasses and not self.use_reference_policy:
                 self._step.work.scored.clear()
         return batch
 
@@ -168,7 +175,16 @@ class ExtTrainer(PPOTrainer):
         return self._batch_multiple
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
-        return self._pass(super()._compute_old_log_prob, "old_log_probs", batch, metrics)
+        passes, keys = self._passes, self._passes.keys_of(batch)
+        with watching(trainer_base, "agg_loss") as calls:
+            batch = self._pass(super()._compute_old_log_prob, "old_log_probs", batch, metrics)
+        if calls and not (passes.is_whole and self._estimates.is_stock):
+            with self._own_time():
+                del metrics[ENTROPY]
+                if passes.is_whole or self._step.setup.entropy_needs_passes:  # else _note_advantages gives it
+                    weights = None if passes.is_whole else self._selection.weights
+                    metrics |= self._estimates.entropy(calls[0]["loss_mat"], calls[0]["loss_mask"], keys, weights)
+        return batch
 
     def _compute_ref_log_prob(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
         return self._pass(super()._compute_ref_log_prob, "ref_log_prob", batch, metrics)
@@ -183,8 +199,7 @@ class ExtTrainer(PPOTrainer):
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
         def noting(stock: Callable) -> Callable:
-            is_overridden = sum("_compute_advantage" in vars(each) for each in type(self).__mro__) > 2
-            return partial(self._note_advantages, stock) if self.ext.changes_updates and not is_overridden else stock
+            return partial(self._note_advantages, stock, metrics) if self.ext.changes_updates else stock
 
         with (
             wrapping(trainer_base, _CORRECTION, partial(self._passes.correcting, batch)),
@@ -192,10 +207,16 @@ class ExtTrainer(PPOTrainer):
         ):
             return super()._compute_advantage(batch, metrics)
 
-    def _note_advantages(self, stock: Callable, data: Any, batch_keys: list[str], **kwargs: Any) -> Any:
+    def _note_advantages(self, stock: Callable, metrics: dict, data: Any, batch_keys: list[str], **kwargs: Any) -> Any:
         data = stock(data, batch_keys=batch_keys, **kwargs)
         with self._own_time():
-            self._store.note_advantages(batch_keys, data.batch, set(self._selection.keys))
+            rows, flat = data.batch, self._selection.flat
+            rows["advantages"][[index for index, key in enumerate(batch_keys) if key in flat]] = 0
+            is_overridden = sum("_compute_advantage" in vars(each) for each in type(self).__mro__) > 2
+            if not is_overridden:
+                self._store.note_advantages(batch_keys, rows, set(self._selection.keys))
+            if not (self._passes.is_whole or self._step.setup.entropy_needs_passes or self._bypasses):
+                metrics |= self._estimates.entropy(-rows["rollout_log_probs"], rows["response_mask"], batch_keys)
         return data
 
     def _update_actor(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:

@@ -25,7 +25,7 @@ def worker_settings(plan: UpdatePlan, mini_batches: int) -> dict[str, Any]:
         "global_batch_size": plan.denominator.rows,
         "dataloader_kwargs": {"shuffle": False},  # a shuffle would undo the even spread
         REPLAYED_UIDS: frozenset(split_key(each.keys[0])[0] for each in plan.replayed),
-        THINNING: _thinning(plan, mini_batches),
+        THINNING: _thinning(plan),
     }
 
 
@@ -39,12 +39,11 @@ def sending(settings: dict[str, Any], workers: Any) -> Proxy:
     return Proxy(workers, update_actor=update_actor)
 
 
-def _thinning(plan: UpdatePlan, mini_batches: int) -> Thinning | None:
-    rows, tokens = plan.denominator
-    if tokens is None:
+def _thinning(plan: UpdatePlan) -> Thinning | None:
+    if (tokens := plan.denominator.tokens) is None:
         return None
     weights = {episode_name(*split_key(key)[:2]): weight for key, weight in plan.weights.items()}
-    return Thinning(weights, tokens, kept_share=sum(map(bool, plan.places)) / (rows * mini_batches))
+    return Thinning(weights, tokens)
 
 
 def padded_rows(plan: UpdatePlan, batch: KVBatchMeta, padding: Iterable[str], fields: Collection[str]) -> KVBatchMeta:

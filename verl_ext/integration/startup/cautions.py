@@ -1,9 +1,8 @@
 """Settings that are accepted, but do nothing, or less than their user may think."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import ExtConfig
@@ -15,54 +14,28 @@ _ALWAYS_READ = {"enable", "success_key", "success_threshold"}
 
 def cautions(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
     yield from _idle_keys(ext)
-    actor, n = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout.n
+    n = config.actor_rollout_ref.rollout.n
     for key, conflict in narrow(config, read_ext(config))[1].items() if is_requested(config) else ():
         yield f"auto leaves ext.{key} off. {conflict}."
     if ext.prompts.enable and ext.prompts.pilot >= n:
         yield f"ext.prompts.pilot={ext.prompts.pilot} does nothing: it is no less than a whole group of {n}."
     if ext.majority_ratio is not None and "majority_ratio" not in ext.left_to_auto and ext.majority_ratio > n - 2:
         yield f"ext.majority_ratio={ext.majority_ratio:g} does nothing: it keeps every rollout of a group of {n}."
-    elif ext.majority_ratio and actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None:
-        yield (
-            "seq-mean-token-sum-norm divides by the longest response of each micro-batch, which thinning shortens. "
-            "Set actor_rollout_ref.actor.loss_scale_factor, usually to data.max_response_length."
-        )
     if ext.skip_unused_passes and ext.majority_ratio and passes_whole_groups(config):
         yield (
             "ext.skip_unused_passes=true skips only whole groups here: under OPO with rejection sampling, a rollout's "
             "advantage depends on the log-probs of siblings that are thinned out."
         )
-    if actor.checkpoint.get("async_save") and config.trainer.save_freq > 0:
-        yield (
-            "actor_rollout_ref.actor.checkpoint.async_save=True starts saves that verl's V1 trainer never finalizes, "
-            "so the job may not resume from them. Set it to False."
-        )
-
-
-def template_cautions(config: DictConfig, tokenizer: Any) -> Iterator[str]:
-    """The math reward never sees the prompt, so it must be told if a response starts inside ``<think>``."""
-    reward = config.reward.custom_reward_function
-    is_ours = str(reward.path).replace("/", ".").removesuffix(".py").endswith("verl_ext.tasks.math_reward")
-    is_told = OmegaConf.select(reward, "reward_kwargs.thinking") is not None
-    if is_ours and not is_told and "<think>" in str(tokenizer.chat_template):
-        settings = config.data.apply_chat_template_kwargs or {}
-        question = [{"role": "user", "content": "?"}]
-        prompt = tokenizer.apply_chat_template(question, tokenize=False, add_generation_prompt=True, **settings)
-        if prompt.rstrip().endswith("<think>"):
-            yield (
-                "The chat template opens <think>, so the math reward may pay for a response that never closes it. "
-                "Add +reward.custom_reward_function.reward_kwargs.thinking=true."
-            )
 
 
 def _idle_keys(ext: ExtConfig) -> Iterator[str]:
-    if ext.skip_unused_passes and not ext.leaves_rows_out:
+    if ext.skip_unused_passes and not ext.leaves_rows_out and "skip_unused_passes" not in ext.left_to_auto:
         yield (
             "ext.skip_unused_passes=true does nothing, because every row is trained on. "
             "Set ext.skip_zero_advantage=true or ext.majority_ratio too."
         )
-    if ext.auto.generation_share is not None and not ext.left_to_auto:
-        yield "ext.auto.generation_share does nothing, because no key is left to auto."
+    if ext.auto.generation_share is not None and "majority_ratio" not in ext.left_to_auto:
+        yield "ext.auto.generation_share does nothing, because ext.majority_ratio is not left to auto."
     if ext.audit and not (ext.replay.enable or ext.prefix.enable):
         yield "ext.audit=true has no prefixed or replayed row to check, because both methods are off."
     chosen = configure(ext.name if ext.name in CHOICES else "none").model_dump()

@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, entry_points, version
 from omegaconf import DictConfig, OmegaConf
 
 from verl_ext.config import SWITCHES, ExtConfig
-from verl_ext.core.economy.auto import can_choose
+from verl_ext.core.economy.auto import THINNING
 from verl_ext.core.prefix.buckets import active_buckets, classify
 from verl_ext.core.prefix.scheduler import jobs_per_step
 from verl_ext.core.records import Setup
@@ -17,12 +17,14 @@ from verl_ext.core.signal import PassCount
 from verl_ext.core.update.pool import most_rows
 from verl_ext.errors import ExtError
 from verl_ext.integration.settings import read_ext
+from verl_ext.integration.startup import loss_terms
 from verl_ext.integration.startup.memory_file import read_seed
 from verl_ext.integration.startup.resume import resume_folder
 
 SUPPORTED = {"verl": "0.9.1", "TransferQueue": "0.1.11"}
 RATIO_FREE_LOSSES = ("gpg", "dro")
 _GROUP_RELATIVE = ("grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized", "opo", "gpg")
+_NEEDS_SIBLINGS = (*_GROUP_RELATIVE, "gdpo", "reinforce_plus_plus_baseline")
 _ACTOR = "actor_rollout_ref.actor"
 
 
@@ -59,9 +61,11 @@ def narrow(config: DictConfig, ext: ExtConfig) -> tuple[ExtConfig, dict[str, str
         problems = sorted(set(_problems(config, trial)) - set(_problems(config, narrowed)))
         if not scores_decide(config):
             problems.append(f"It needs {_scores_alone(config)}.")
+        if key == THINNING and ext.auto.generation_share is None and config.trainer.v1.trainer_mode == "separate_async":
+            problems.append("In separate_async, verl's timers can't tell whether a quicker update would only wait.")
         if problems:
             conflicts[key] = problems[0].partition(". ")[0].removesuffix(".")
-        elif can_choose(key):
+        else:
             narrowed = trial
     left = tuple(key for key in ext.left_to_auto if key not in conflicts)
     return narrowed.with_values({"left_to_auto": left}), conflicts
@@ -82,9 +86,15 @@ def _problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
 def step_setup(config: DictConfig) -> Setup:
     from verl.utils.seqlen_balancing import calculate_workload
 
-    n = config.actor_rollout_ref.rollout.n
     return Setup(
-        config.data.train_batch_size, n, scores_decide(config), calculate_workload, passes_whole_groups(config)
+        config.data.train_batch_size,
+        config.actor_rollout_ref.rollout.n,
+        scores_decide(config),
+        calculate_workload,
+        passes_whole_groups(config),
+        needs_siblings=config.algorithm.adv_estimator in _NEEDS_SIBLINGS,
+        flat_rows_have_loss=loss_terms.flat_rows_have_loss(config),
+        entropy_needs_passes=not (bypasses_old_log_probs(config) or loss_terms.rollouts_give_entropy(config)),
     )
 
 
@@ -122,6 +132,9 @@ def _general_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
                 f"{key} chooses rows by their advantage, but with distillation.enabled=True the teacher gives the "
                 f"signal. Set {key}={off}."
             )
+        leaves_rows_out = is_on and key in ("ext.skip_zero_advantage", "ext.majority_ratio")
+        if leaves_rows_out and (term := loss_terms.unweighable_term(config)):
+            yield f"Leaving rows out would change the weight of {term}. Set {key}={off}."
     megatron = config.actor_rollout_ref.actor.get("megatron")
     if (
         ext.changes_updates

@@ -40,13 +40,12 @@ def with_wrapped_loss(worker: Any, actor_config: Any) -> Any:
 
 
 class ClipRule:
-    """The range outside which PPO stops a token's gradient, and what else the wrapper must know of the policy loss."""
+    """The range outside which PPO stops a token's gradient."""
 
     def __init__(self, actor: Any) -> None:
         self.low = 1 - (actor.clip_ratio if actor.clip_ratio_low is None else actor.clip_ratio_low)
         self.high = 1 + (actor.clip_ratio if actor.clip_ratio_high is None else actor.clip_ratio_high)
         self.per_sequence = actor.policy_loss.loss_mode == "gspo"
-        self.averages_rows = actor.policy_loss.loss_mode == "geo_mean"
 
 
 def wrapped_loss(
@@ -54,7 +53,7 @@ def wrapped_loss(
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     if model_output is None:  # distillation also calls its loss with the logits alone
         return loss_fn(data=data, **kwargs)
-    guarded = partial(_guarded_loss, lambda output, rows: loss_fn(model_output=output, data=rows, **kwargs), clip)
+    guarded = partial(_guarded_loss, lambda output, rows: loss_fn(model_output=output, data=rows, **kwargs))
     loss, metrics = guarded(model_output, data)
     if (expected := tu.get_non_tensor_data(data, AUDIT, default=None)) is not None:
 
@@ -77,14 +76,12 @@ def _without_junk(data: TensorDict) -> TensorDict:
     return data
 
 
-def _guarded_loss(
-    loss_of: Loss, clip: ClipRule, model_output: dict[str, Any], data: TensorDict
-) -> tuple[torch.Tensor, dict[str, Any]]:
+def _guarded_loss(loss_of: Loss, model_output: dict[str, Any], data: TensorDict) -> tuple[torch.Tensor, dict[str, Any]]:
     data = _without_junk(data)
     if data["response_mask"].values().any():
         model_output, data = without_padding(model_output, data)
         if thinning := tu.get_non_tensor_data(data, THINNING, default=None):
-            return weighted_loss(loss_of, model_output, data, thinning, clip.averages_rows)
+            return weighted_loss(loss_of, model_output, data, thinning)
         return loss_of(model_output, data)
     # On nothing but padding, verl's losses raise or divide by zero. Every rank must still run the same backward
     # pass and report the same metrics, so compute the loss as if the tokens were live, and multiply it by zero.

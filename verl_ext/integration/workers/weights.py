@@ -19,28 +19,24 @@ Loss = Callable[[dict[str, Any], TensorDict], tuple[torch.Tensor, dict[str, Any]
 class Thinning:
     """Not a dataclass or a tuple: TensorDict would take those apart."""
 
-    def __init__(self, weights: dict[str, float], tokens: float, kept_share: float) -> None:
+    def __init__(self, weights: dict[str, float], tokens: float) -> None:
         self.weights = weights
         """By ``episode_name``, where it is not 1."""
         self.tokens = tokens
         """A mini-batch's denominator in ``token-mean``."""
-        self.kept_share = kept_share
-        """The update's rows, over those that they stand for."""
 
 
 def weighted_loss(
-    loss_of: Loss, model_output: dict[str, Any], data: TensorDict, thinning: Thinning, averages_rows: bool
+    loss_of: Loss, model_output: dict[str, Any], data: TensorDict, thinning: Thinning
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     """The weight multiplies the gradient of a row's outputs, so it covers every term of any loss, once.
 
-    ``data`` must be the caller's own copy. ``averages_rows`` is for a policy loss that ignores verl's denominators.
+    ``data`` must be the caller's own copy.
     """
     names = map(episode_name, data.get("uid").tolist(), data.get("session_id").tolist())
     weights = [thinning.weights.get(name, 1.0) for name in names]
     by_row = torch.tensor(weights, dtype=torch.float32, device=data["response_mask"].device)
     tu.assign_non_tensor_data(data, "batch_num_tokens", thinning.tokens)
-    if averages_rows:
-        data["advantages"] = data["advantages"] * thinning.kept_share
     by_token = by_row.repeat_interleave(data["input_ids"].offsets().diff())
     scaled = {name: _scale_gradient(model_output[name], by_token) for name in model_output.keys() & _OUTPUTS}
     loss, metrics = loss_of({**model_output, **scaled}, data)
