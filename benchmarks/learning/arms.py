@@ -60,7 +60,7 @@ ARMS = MAIN_ARMS | {
     "fixed_ratio": Arm(_PREFIX | CHOICES["fixed_ratio"]),
     "hard_only": Arm(_PREFIX | CHOICES["hard_only"]),
     "hard_whole": Arm(_PREFIX | CHOICES["hard_only"] | _WHOLE),
-    "long_rests": Arm(_SKIP | _WHOLE | {"prompts.enable": True}),
+    "long_rests": Arm(_AUTO[0.5] | {"prompts.rest_below": 0.1, "prompts.max_rest": 16}),
     "pilots": Arm(_AUTO[0.5] | {"prompts.pilot": 4}),
     "light_replay": Arm(_AUTO[0.5] | {"auto.generation_share": 0.7, "replay.enable": True}),
     "auto_low_rate": Arm(_AUTO[0.5], setting=_LOW_RATE),

@@ -80,11 +80,9 @@ def show(folder: Path, plot: Path) -> None:
     shares = [f"At {share:.0%}" for share in SHARES]
     rows = []
     for task, reported in tasks.items():
-        for arm in ("auto", *(arm for arm in peers if arm in reported.runs)):
+        for place, arm in enumerate(arm for arm in ("auto", *peers) if reported.speed_up(arm, max(SHARES))):
             cells = [reported.speed_up(arm, share) for share in SHARES]
-            rows += [
-                [f"`{task}`" * (arm == "auto"), f"`{arm}`", *cells, reported.score_at_equal_time(arm, max(SHARES))]
-            ]
+            rows += [[f"`{task}`" * (place == 0), f"`{arm}`", *cells, reported.score_at_equal_time(arm, max(SHARES))]]
         rows += [["", f"`{STOCK}`", "1", "1", "1", reported.score_at_equal_time(STOCK, max(SHARES))]]
     _print(["Task", "Arm", *shares, "Score at equal time"], rows)
     for task, reported in tasks.items():
