@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from verl_ext.atomic import write_atomically
 from verl_ext.data.formats import uncompressed
 from verl_ext.errors import ExtError
 
@@ -34,5 +35,4 @@ def check_page_name(out: Path) -> None:
 def write_text(out: Path, pieces: Iterable[str]) -> None:
     with explaining_errors(out, "write"):
         out.parent.mkdir(parents=True, exist_ok=True)
-        with open(out, "w", encoding="utf-8", errors="replace", newline="") as file:
-            file.writelines(pieces)
+        write_atomically(out, pieces)

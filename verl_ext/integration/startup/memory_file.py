@@ -1,9 +1,9 @@
 """The file of prompts' results that a checkpoint holds, and that ``ext.prompts.memory`` names."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from verl_ext.atomic import write_atomically
 from verl_ext.core.prompts.keys import PromptKey
 from verl_ext.core.prompts.results import Result, Results, from_lines, to_lines
 from verl_ext.errors import ExtError
@@ -12,10 +12,7 @@ MEMORY = "prompts.jsonl"
 
 
 def write_results(path: Path, results: Results) -> None:
-    with open(path, "w", encoding="utf-8") as file:
-        file.writelines(to_lines(results.items()))
-        file.flush()
-        os.fsync(file.fileno())
+    write_atomically(path, to_lines(results.items()))
 
 
 def read_results(path: Path) -> Iterator[tuple[PromptKey, Result]]:
