@@ -43,16 +43,20 @@ def test_the_interval_is_wilsons():
     assert mean_with_interval([0] * 30) == pytest.approx((0, 0, 0.1135), abs=1e-4)
 
 
-def test_eval_does_not_count_a_crash_as_a_failure():
-    problems = [(4, 1, 0), (2, 2, 2), (0, 0, 4)]
-    names = ("graded", "passes", "crashed")
-    records = [
-        {**dict(zip(names, each, strict=True)), "benchmark": "b", "tokens": 10 * each[0], "grader_errors": 0}
-        for each in problems
-    ]
-    scores = summarise(records, 4)["b"]
-    assert [scores[name][0] for name in ("avg@4", "pass@2", "pass@4")] == [0.625, 0.75, 1]
-    assert (scores["problems"], scores["crashed"], scores["mean_tokens"]) == (3, 6, 10)
+def test_eval_counts_a_crash_as_a_failure():
+    def scores(problems, samples):
+        records = [
+            {"benchmark": "b", "finished": graded, "graded": graded, "passes": passes, "crashed": samples - graded}
+            | {"tokens": 10 * graded, "grader_errors": 0}
+            for graded, passes in problems
+        ]
+        return summarise(records, samples)["b"]
+
+    found = scores([(1, 1)] * 135 + [(1, 0)] * 315 + [(0, 0)] * 50, 1)
+    assert (found["avg@1"][0], found["crashed"]) == (0.27, 50)
+    found = scores([(4, 1), (2, 2), (0, 0)], 4)
+    assert [found[name][0] for name in ("avg@4", "pass@2", "pass@4")] == pytest.approx([1 / 4, 4 / 9, 2 / 3])
+    assert (found["problems"], found["crashed"], found["mean_tokens"]) == (3, 6, 10)
 
 
 def test_time_to_a_target_by_hand(tmp_path):

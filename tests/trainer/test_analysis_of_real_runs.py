@@ -165,6 +165,17 @@ def test_scans_memory_has_the_keys_that_the_trainer_gives_the_prompts(runs, tmp_
     assert {key: result.passes for key, result in from_lines(out.read_text().splitlines())} == expected
 
 
+def test_validation_logs_the_length_of_its_own_responses(runs):
+    run = runs.one_rank
+    tokenizer = AutoTokenizer.from_pretrained(run.model)
+    for step in (0, 2, 4, 6):
+        started = next(event["time"] for event in run.events("validation", step))
+        texts = [event["text"] for event in run.events("reward", step) if event["time"] > started]
+        tokens = sum(len(tokenizer.encode(text, add_special_tokens=False)) for text in texts) / len(texts)
+        assert len(texts) == 8 and run.metrics[step]["val-aux/running_sums/crashed"] == 0
+        assert run.metrics[step]["val-aux/running_sums/response_length/mean"] == tokens + 1  # the stop token
+
+
 def test_report_finds_every_figure_in_verls_log(runs, tmp_path, capsys):
     assert main(["report", f"ours={runs.one_rank.folder / 'metrics.jsonl'}", "--out", str(tmp_path / "page.html")]) == 0
     assert (tmp_path / "page.html").read_text().count("<figure>") == 12

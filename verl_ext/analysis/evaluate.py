@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_ext.analysis.eval_arguments import RECORDS, eval_arguments, one_config
+from verl_ext.analysis.files import write_text
 from verl_ext.analysis.scores import mean_with_interval, pass_at_k
 from verl_ext.analysis.terminal import print_table
 from verl_ext.errors import ExtError
@@ -39,9 +40,10 @@ def run_eval(
             f"verl ended without writing {records}. On a cluster, --out must be a folder that all nodes share."
         )
     scores = summarise(map(json.loads, records.read_text().splitlines()), samples)
-    (out / "scores.json").write_text(json.dumps(scores, indent=2) + "\n")
+    write_text(out / "scores.json", [json.dumps(scores, indent=2), "\n"])
     print_table(_table(scores, samples))
-    print(f"In brackets: 95% intervals over problems. Scores: {out / 'scores.json'}")
+    print("In brackets: 95% intervals over problems. A crashed episode counts as a failure.")
+    print(f"Scores: {out / 'scores.json'}")
 
 
 def _check(arguments: Sequence[str], cpu: bool) -> int:
@@ -68,19 +70,19 @@ def _check(arguments: Sequence[str], cpu: bool) -> int:
 
 
 def summarise(problems: Iterable[dict[str, Any]], samples: int) -> dict[str, dict[str, Any]]:
-    """Scores by benchmark. An episode that crashed is counted as such, and not as a failure."""
+    """Scores by benchmark. An episode that crashed counts as a failure, as it does in validation."""
     by_benchmark = defaultdict(list)
     for problem in problems:
         by_benchmark[problem["benchmark"]].append(problem)
     results = {}
     for name, members in sorted(by_benchmark.items()):
-        graded = [each for each in members if each["graded"]]
+        counts = [(each["graded"] + each["crashed"], each["passes"]) for each in members]
         scores: dict[str, Any] = {"problems": len(members)}
-        if graded:
-            scores[f"avg@{samples}"] = mean_with_interval([each["passes"] / each["graded"] for each in graded])
-            scores["mean_tokens"] = sum(each["tokens"] for each in graded) / sum(each["graded"] for each in graded)
+        scores[f"avg@{samples}"] = mean_with_interval([passes / episodes for episodes, passes in counts])
+        if finished := sum(each["finished"] for each in members):
+            scores["mean_tokens"] = sum(each["tokens"] for each in members) / finished
         for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-            if chances := [pass_at_k(each["graded"], each["passes"], k) for each in graded if each["graded"] >= k]:
+            if chances := [pass_at_k(episodes, passes, k) for episodes, passes in counts if episodes >= k]:
                 scores[f"pass@{k}"] = mean_with_interval(chances)
         scores["crashed"] = sum(each["crashed"] for each in members)
         scores["grader_errors"] = sum(each["grader_errors"] for each in members)
@@ -94,9 +96,9 @@ def _table(scores: dict[str, dict[str, Any]], samples: int) -> list[list[str]]:
             return "{:.1%} [{:.1%}, {:.1%}]".format(*value)
         return "n/a" if value is None else f"{value:,.0f}"
 
-    names = ["problems", f"avg@{samples}", f"pass@{samples}", "mean_tokens", "crashed", "grader_errors"]
+    names = ["problems", f"avg@{samples}", f"pass@{samples}", "crashed", "mean_tokens", "grader_errors"]
     rows = [[benchmark, *(cell(values.get(name)) for name in names)] for benchmark, values in scores.items()]
-    averages = [values[names[1]][0] for values in scores.values() if names[1] in values]
-    if len(averages) > 1:
-        rows.append(["mean", "", f"{sum(averages) / len(averages):.1%}", *[""] * 4])
+    if len(scores) > 1:
+        mean = sum(values[names[1]][0] for values in scores.values()) / len(scores)
+        rows.append(["mean", "", f"{mean:.1%}", "", cell(sum(values["crashed"] for values in scores.values())), "", ""])
     return [["benchmark", *(name.replace("_", " ") for name in names)], *rows]
