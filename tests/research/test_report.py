@@ -8,17 +8,20 @@ from verl_ext.analysis.arms import load_arms
 from verl_ext.analysis.comparison import table
 from verl_ext.analysis.evaluate import summarise
 from verl_ext.analysis.logs import read_metrics
+from verl_ext.analysis.report import write_report
 from verl_ext.analysis.scores import AesWeights, aes, mean_with_interval, pass_at_k
 from verl_ext.cli import main
 from verl_ext.errors import ExtError
 
 
-def record(step, accuracy=None, length=100, benchmark="a", **extra):
+def record(step, accuracy=None, length=100, benchmark="a", validated=100, **extra):
     values = (
         {"training/global_step": step, "timing_s/step": 10, "response_length/mean": length, **extra} if step else {}
     )
     values |= {"prompt_length/mean": 50, "perf/total_num_tokens": 4 * (50 + length)} if step else {}
     values |= {} if accuracy is None else {f"val-core/{benchmark}/acc/mean@8": accuracy}
+    if accuracy is not None and validated:
+        values |= {f"val-aux/{benchmark}/response_length/mean": validated, f"val-aux/{benchmark}/crashed": step}
     return json.dumps({"step": step, "data": values}) + "\n"
 
 
@@ -60,7 +63,7 @@ def test_eval_counts_a_crash_as_a_failure():
 
 
 def test_time_to_a_target_by_hand(tmp_path):
-    replaying = {"length": 80, "ext/prefix/tokens_replayed": 80, "ext/prefix/tokens_generated": 240}
+    replaying = {"length": 80, "validated": 80, "ext/prefix/tokens_replayed": 80, "ext/prefix/tokens_generated": 240}
     runs = [
         write_run(tmp_path / "grpo.jsonl", [0.1, None, 0.3, None, 0.5, 0.4]),
         write_run(tmp_path / "ours-seed1.jsonl", [0.1, 0.5, 0.6], **replaying),
@@ -74,6 +77,34 @@ def test_time_to_a_target_by_hand(tmp_path):
     # The baseline's 0.5 is smoothed to 0.4. Our seeds cross at steps 0.625 and 1.75.
     assert rows["after steps"] == ["3.0", "1.2 ± 0.8"] and rows["after seconds"] == ["30", "12 ± 8"]
     assert rows["after tokens"] == ["1,200", "285 ± 191"]
+
+
+def test_aes_takes_its_lengths_from_validation_and_crashes_stand_beside_the_scores(tmp_path):
+    runs = [
+        write_run(tmp_path / "grpo.jsonl", [0.1, 0.5, 0.4], length=40),
+        write_run(tmp_path / "prefixed.jsonl", [0.1, 0.5, 0.4], length=33),
+        write_run(tmp_path / "stock.jsonl", [0.1, 0.5, 0.4], validated=None),
+    ]
+    report = write_report(runs, tmp_path / "page.html", None, AesWeights())
+    rows = {row[0]: row[1:] for row in report.rows}
+    assert rows["AES"] == ["0.000", "0.000", "n/a"] and rows["Response tokens"] == ["100.0", "100.0", "n/a"]
+    assert rows["Crashed episodes"] == ["1", "1", "n/a"] and rows["Last crashed episodes"] == ["2", "2", "n/a"]
+    assert rows["Last mean, %"] == ["40.0"] * 3
+    assert [each.split(",")[0] for each in report.warnings] == ["stock: Its log has no validation lengths or crashes"]
+
+
+def test_a_log_that_begins_at_a_resume_says_so(tmp_path):
+    (tmp_path / "run.jsonl").write_text("".join(record(step, 0.5) for step in range(41, 46)))
+    report = write_report([str(tmp_path / "run.jsonl")], tmp_path / "page.html", None, AesWeights())
+    rows = {row[0].strip(): row[1:] for row in report.rows}
+    assert rows["Steps logged"] == ["5"] and rows["after steps"] == ["unknown"]
+    assert report.warnings == ["run: Its log starts at step 41 of a resumed run. Add the run's earlier logs."]
+
+
+def test_the_scores_of_verl_0_2_are_read(tmp_path):
+    lines = (f"step:{step} - timing_s/step:3.0 - val/test_score/sums:0.{step}6\n" for step in range(1, 6))
+    (tmp_path / "old.log").write_text("".join(lines))
+    assert ["sums, %", "56.0"] in table(load_arms([str(tmp_path / "old.log")], []), "old", AesWeights())
 
 
 def test_where_time_and_tokens_went_by_hand(tmp_path):

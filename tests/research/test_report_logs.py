@@ -10,7 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from wandb.proto.wandb_internal_pb2 import Record
 
-from verl_ext.analysis.arms import load_arms
+from verl_ext.analysis.arms import default_baseline, load_arms
 from verl_ext.analysis.logs import find_runs, read_metrics, series
 from verl_ext.cli import main
 from verl_ext.errors import ExtError
@@ -73,10 +73,69 @@ def test_a_folders_runs_are_told_from_restarts(tmp_path, files, expected):
     assert lengths(tmp_path / "logs") == expected
 
 
-def test_a_folders_stock_run_is_its_first_arm(tmp_path):
-    write_file(tmp_path / "both.jsonl", {1: {"ext/rows/replayed": 4}})
-    write_file(tmp_path / "grpo.jsonl", {1: {"ext/rows/replayed": 0}})
-    assert list(lengths(tmp_path)) == ["grpo", "both"]
+SKIPS, RESTS = {"ext/rows/skipped": 4}, {"ext/rows/skipped": 4, "ext/prompts/rested": 1}
+
+
+@pytest.mark.parametrize(
+    ("logs", "expected"),
+    [
+        ({"a": {"ext/rows/replayed": 4}, "b": SKIPS, "c": {"ext/rows/replayed": 0}}, "c"),
+        ({"a": RESTS, "b": SKIPS}, "b"),
+        ({"math-auto": {}, "math-auto-seed1": SKIPS, "math-none": SKIPS, "math-none-seed1": SKIPS}, "math-none"),
+        ({"a": RESTS, "b": RESTS}, "a"),
+    ],
+)
+def test_the_baseline_is_the_arm_nearest_to_stock(tmp_path, logs, expected):
+    for name, values in logs.items():
+        write_file(tmp_path / f"{name}.jsonl", {1: values})
+    for arguments in ([tmp_path], sorted(tmp_path.iterdir())):
+        arms = load_arms(list(map(str, arguments)), [])
+        assert default_baseline(arms) == expected and not any("seed" in name for name in arms)
+
+
+def job(first, last, seconds=10, **extra):
+    """It saves every ten steps."""
+    saves = {step: {"timing_s/save_checkpoint": 1} for step in range(10, last + 1, 10)}
+    return {step: {"timing_s/step": seconds, **saves.get(step, {}), **extra} for step in range(first, last + 1)}
+
+
+@pytest.mark.parametrize("pattern", ["{}/part-0.jsonl", "slurm-{}.jsonl", "try{}/metrics.jsonl"])
+@pytest.mark.parametrize("given", ["folder", "files", "named"])
+def test_a_job_that_was_submitted_again_continues_the_seed_that_broke_off(tmp_path, pattern, given):
+    jobs = {11: job(1, 47, 10), 12: job(1, 60, 11), 13: job(1, 25, 12), 14: job(41, 60, 13)}
+    for number, metrics in jobs.items():
+        write_file(tmp_path / pattern.format(number), metrics)
+    files = [str(tmp_path / pattern.format(number)) for number in reversed(jobs)]
+    arguments = {"folder": [str(tmp_path)], "files": files, "named": [f"ours={each}" for each in files]}[given]
+    if given == "files":
+        arguments = [each.removesuffix("/part-0.jsonl") for each in arguments]
+    arms = load_arms(arguments, notes := [])
+    runs = [run for runs in arms.values() for run in runs]
+    assert len(runs) == 3 and job(1, 40, 10) | jobs[14] in runs and jobs[12] in runs and jobs[13] in runs
+    assert len(notes) == 1 and f"restarted at step 41 ({files[0]}). It lost 7 steps and 70 s" in notes[0]
+
+
+def test_a_restart_does_not_continue_a_finished_run_or_another_method(tmp_path):
+    replays = {"ext/replay/drawn": 1}
+    jobs = {1: job(1, 60), 2: job(1, 41), 3: job(1, 47, **replays), 4: job(41, 60, **replays), 5: job(21, 60)}
+    for number, metrics in jobs.items():
+        write_file(tmp_path / f"{number}/part-0.jsonl", metrics)
+    assert lengths(tmp_path) == {"1": [60], "2": [41], "3": [60], "5": [40]}
+
+
+def test_a_job_that_failed_before_its_first_checkpoint_is_no_seed(tmp_path):
+    for number, metrics in {1: job(1, 7), 2: job(1, 30, 11), 3: job(1, 12, 12)}.items():
+        write_file(tmp_path / f"{number}/part-0.jsonl", metrics)
+    assert load_arms([f"ours={tmp_path}"], notes := []) == {"ours": [job(1, 30, 11), job(1, 12, 12)]}
+    assert len(notes) == 1 and "restarted at step 1 " in notes[0] and "It lost 7 steps and 70 s" in notes[0]
+
+
+def test_of_a_step_that_one_file_holds_twice_the_later_counts(tmp_path):
+    for name, metrics in (("first", job(1, 13)), ("second", job(11, 20, 5))):
+        write_file(tmp_path / name, metrics)
+    (tmp_path / "run.jsonl").write_text((tmp_path / "first").read_text() + (tmp_path / "second").read_text())
+    assert load_arms([str(tmp_path / "run.jsonl")], notes := []) == {"run": [job(1, 10) | job(11, 20, 5)]}
+    assert len(notes) == 1 and "restarted at step 11" in notes[0] and "It lost 3 steps and 30 s" in notes[0]
 
 
 def test_numbers_logged_as_text_are_read_or_reported(tmp_path, capsys):
@@ -112,7 +171,7 @@ def test_each_tensorboard_folder_is_a_run_and_its_files_are_restarts(tmp_path):
     cut.write_bytes(cut.read_bytes()[:-5])
     arms = load_arms([str(tmp_path)], notes := [])
     assert arms["grpo"] == [steps(1, 2, 0.25) | steps(3, 5)] and list(series(arms["ours"][0], SCORE)) == [1, 2]
-    assert len(notes) == 1 and "cut short or damaged" in notes[0]
+    assert len(notes) == 2 and "cut short or damaged" in notes[0] and "lost 2 steps" in notes[1]
 
 
 def test_wandb_runs_are_named_by_their_experiment(tmp_path):
@@ -123,7 +182,7 @@ def test_wandb_runs_are_named_by_their_experiment(tmp_path):
     cut.write_bytes(cut.read_bytes()[:-5])
     (tmp_path / "latest-run").symlink_to(cut.parent)
     assert lengths(tmp_path, notes := []) == {"grpo": [5], "ours": [2, 3]}
-    assert len(notes) == 2 and "cut short or damaged" in notes[0] and "restarts of one run" in notes[1]
+    assert len(notes) == 2 and "cut short or damaged" in notes[0] and "one run that restarted at step 3" in notes[1]
 
 
 def test_a_run_with_several_loggers_counts_once(tmp_path):

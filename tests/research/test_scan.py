@@ -55,6 +55,12 @@ def write_log(path, generation, **extra):
     return path
 
 
+def test_groups_of_one_rollout_are_named_as_such(scan):
+    rows = ({"input": f"prompt{index}", "output": "x", "score": index % 2, "step": 1} for index in range(8))
+    status, output = scan("".join(json.dumps(row) + "\n" for row in rows))
+    assert status == 0 and "Each group has one rollout" in output and "rollout.n=1" in output
+
+
 @pytest.mark.parametrize("with_uid", [True, False])
 def test_a_hand_worked_run(scan, with_uid):
     padding = json.dumps({"input": "", "output": "", "score": 0, "step": 1, "uid": "pad0f_0_0"}) + "\n"

@@ -1,47 +1,79 @@
 """Sorts the runs that ``verl-ext report`` is given into arms, each with its seeds."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from verl_ext.analysis.curves import Arms
 from verl_ext.analysis.logs import Metrics, Run, find_runs, series
+from verl_ext.analysis.logs.restarts import rejoin
 from verl_ext.analysis.logs.runs import SEED
-from verl_ext.analysis.spending import is_stock
+from verl_ext.analysis.spending import is_stock, only_skips
+from verl_ext.choices import CHOICES
 from verl_ext.data.formats import uncompressed
 from verl_ext.errors import ExtError
 
 _SUFFIXES = (".jsonl", ".csv", ".out", ".log", ".txt")
 
 
+class _Source(NamedTuple):
+    argument: str
+    given: str
+    """The NAME of NAME=PATH, or ""."""
+    label: str
+
+    @property
+    def arm(self) -> str:
+        return self.given or SEED.sub("", self.label).strip("/").replace("//", "/") or self.label
+
+
 def load_arms(arguments: Sequence[str], notes: list[str]) -> Arms:
     """Each argument is PATH or NAME=PATH. Runs of one name, or whose names differ only in "seed3", are one arm."""
-    arms: Arms = defaultdict(list)
-    seen: dict[str, str] = {}
+    runs: list[Run] = []
+    sources: dict[int, _Source] = {}
     for argument in arguments:
         given, _, location = ("", "", argument) if Path(argument).exists() else argument.partition("=")
         given, path = (given, Path(location).expanduser()) if location else ("", Path(argument))
-        if not (runs := find_runs(path, notes)):
+        if not (found := find_runs(path, notes)):
             raise ExtError(
                 f"{path} holds no logged steps. Name a log of verl's file or console logger, a TensorBoard folder, or "
                 "a run's folder or CSV export of Weights & Biases."
             )
-        for run in sorted(runs, key=lambda run: not is_stock(run.metrics)):  # the first arm is the default baseline
-            label = _label(run, path, is_alone=len(runs) == 1)
-            if not given and seen.setdefault(label, argument) != argument:
-                raise ExtError(f"{seen[label]} and {argument} would both be called {label}. Name them, as NAME=PATH.")
-            name = given or SEED.sub("", label).strip("/").replace("//", "/") or label
-            if any(_is_same(run.metrics, other) for other in arms[name]):
-                notes.append(f"{run.parts[0]} repeats another run of {name}, so it does not count as a seed.")
-            else:
-                arms[name].append(run.metrics)
+        runs += found
+        sources |= {id(run): _Source(argument, given, _label(run, path, is_alone=len(found) == 1)) for run in found}
+    runs = rejoin(runs, lambda run: (sources[id(run)].given, run.family))
+    runs = rejoin(runs, lambda run: (sources[id(run)].arm, *SEED.findall(sources[id(run)].label)), are_one_arm=True)
+    arms: Arms = defaultdict(list)
+    seen: dict[str, str] = {}
+    for run in runs:
+        argument, given, label = source = sources[id(run)]
+        if not given and seen.setdefault(label, argument) != argument:
+            raise ExtError(f"{seen[label]} and {argument} would both be called {label}. Name them, as NAME=PATH.")
+        if any(_is_same(run.metrics, other) for other in arms[source.arm]):
+            notes.append(f"{run.parts[0].path} repeats another run of {source.arm}, so it does not count as a seed.")
+        else:
+            arms[source.arm].append(run.metrics)
+            notes += (f"{source.arm}: {note}" for note in run.notes())
     return dict(arms)
 
 
+def default_baseline(arms: Arms) -> str:
+    """The first of the arms that are nearest to stock verl, by the ``+ext=`` choice in their name or by their logs."""
+
+    def distance(name: str) -> int:
+        if (choice := re.split("[-/]", name)[-1]) in CHOICES:
+            return 2 if CHOICES[choice] else 0
+        return 0 if all(map(is_stock, arms[name])) else 1 if all(map(only_skips, arms[name])) else 2
+
+    return min(arms, key=distance)
+
+
 def _label(run: Run, path: Path, is_alone: bool) -> str:
-    if run.name and not (is_alone and path.is_dir() and run.parts[0].suffix != ".wandb"):
+    if run.name and not (is_alone and path.is_dir() and run.parts[0].path.suffix != ".wandb"):
         return f"{path.resolve().name}/{run.name}" if SEED.fullmatch(run.name) else run.name
     path = path.resolve()
     label = uncompressed(path).stem if uncompressed(path).suffix in _SUFFIXES else path.name

@@ -1,12 +1,13 @@
 """A run's validation scores: what they are, their smoothed curve, and when it reaches a target."""
 
-import re
 import statistics
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from verl_ext.analysis.logs import Metrics, series
+from verl_ext.core.scores import ROUNDING, SCORE, mean_scores, scores
+from verl_ext.core.scores import best_step as best_step
 
 Arms = dict[str, list[Metrics]]
 """name -> one run for each seed"""
@@ -15,12 +16,24 @@ Curve = dict[int, float]
 
 SHARE_OF_GAIN = 0.95
 """A curve flattens toward its peak, so the moment at which it touches the very top is mostly noise."""
-_SCORE = re.compile(r"val-core/(.+)/(?:acc|reward)/mean@\d+")
-_ROUNDING = 1e-6  # TensorBoard stores 32-bit floats
+FEWEST_VALIDATIONS = 3
+_FULL_LENGTH = 0.9
 
 
-def scores(values: Mapping[str, float]) -> dict[str, float]:
-    return {match[1]: value for name, value in values.items() if (match := _SCORE.fullmatch(name))}
+def crashes(values: Mapping[str, float], benchmarks: Sequence[str]) -> float | None:
+    """The crashed episodes of one validation. Like its ``length``, they are logged by the plugin and not by verl."""
+    names = [f"val-aux/{name}/crashed" for name in benchmarks]
+    return sum(values[name] for name in names) if values.keys() >= set(names) else None
+
+
+def length(values: Mapping[str, float], benchmarks: Sequence[str]) -> float | None:
+    """The tokens of a response in one validation, as the mean of the benchmarks."""
+    names = [f"val-aux/{name}/response_length/mean" for name in benchmarks]
+    return statistics.fmean(values[name] for name in names) if values.keys() >= set(names) else None
+
+
+def show_score(score: float, is_accuracy: bool) -> str:
+    return f"{score:.1%}" if is_accuracy else f"{score:.4g}"
 
 
 def benchmarks_of(run: Metrics) -> set[str]:
@@ -36,7 +49,7 @@ def are_accuracies(arms: Arms, benchmarks: Sequence[str]) -> bool:
     """verl copies a bare score into ``acc``, so only the values can tell. A mean reward may lie in 0 to 1 by chance."""
     for run in (run for runs in arms.values() for run in runs):
         names = {name for values in run.values() for name in values}
-        names = {name for name in names if (match := _SCORE.fullmatch(name)) and match[1] in benchmarks}
+        names = {name for name in names if (match := SCORE.fullmatch(name)) and match[1] in benchmarks}
         if any("/reward/mean@" in name for name in names):
             names |= {"critic/score/min", "critic/score/max"}
         if any(not 0 <= value <= 1 for name in names for value in series(run, name).values()):
@@ -46,14 +59,7 @@ def are_accuracies(arms: Arms, benchmarks: Sequence[str]) -> bool:
 
 def curve(run: Metrics, benchmarks: Sequence[str]) -> Curve:
     """The mean score at each validation."""
-    by_step = {step: scores(values) for step, values in run.items()}
-    complete = {step: found for step, found in by_step.items() if benchmarks and found.keys() >= set(benchmarks)}
-    return {step: statistics.fmean(found[name] for name in benchmarks) for step, found in complete.items()}
-
-
-def best_step(points: Curve) -> int:
-    top = max(points.values())
-    return next(step for step, score in points.items() if score >= top - _ROUNDING * abs(top))
+    return mean_scores({step: scores(values) for step, values in run.items()}, benchmarks)
 
 
 def smooth(points: Curve) -> Curve:
@@ -76,10 +82,16 @@ def noise(points: Curve) -> float:
     return statistics.median(misses) / (0.6745 * 1.5**0.5) if misses else 0.0
 
 
+def is_short(points: Curve, seeds: Sequence[Curve]) -> bool:
+    """Whether it stopped well before the longest of its arm's ``seeds``."""
+    return not points or max(points) < _FULL_LENGTH * max(max(each, default=0) for each in seeds)
+
+
 def start_and_peak(baseline: Sequence[Curve]) -> tuple[float, float]:
-    """The mean first score, and the highest smoothed score that every seed reaches."""
-    start = statistics.fmean(next(iter(points.values())) for points in baseline)
-    return start, min(max(smooth(points).values()) for points in baseline)
+    """The mean score at the first validation, and the highest smoothed score that every seed of full length has."""
+    first = min(min(points) for points in baseline if points)
+    start = statistics.fmean(points[first] for points in baseline if first in points)
+    return start, min(max(smooth(points).values()) for points in baseline if not is_short(points, baseline))
 
 
 def target_of(baseline: Sequence[Curve]) -> float:
@@ -91,14 +103,16 @@ class Crossing(NamedTuple):
     step: float
     """Interpolated between two validations."""
     gap: int
-    """How many steps lie between those."""
+    """How many steps lie between those. 0 if it was there at its first validation, so that the moment is unknown."""
 
 
 def crossing(points: Curve, target: float) -> Crossing | None:
     """Where the smoothed curve first reaches ``target``."""
-    smoothed, lowest = list(smooth(points).items()), target - _ROUNDING * abs(target)
+    smoothed, lowest = list(smooth(points).items()), target - ROUNDING * abs(target)
+    if not smoothed:
+        return None
     if smoothed[0][1] >= lowest:
-        return Crossing(smoothed[0][0], smoothed[0][0])
+        return Crossing(smoothed[0][0], 0)
     for (early, low), (late, high) in pairwise(smoothed):
         if high >= lowest:
             return Crossing(early + (late - early) * min((target - low) / (high - low), 1), late - early)

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from verl_ext.analysis import comparison, curves
 from verl_ext.analysis.advice import warnings_for
-from verl_ext.analysis.arms import load_arms
+from verl_ext.analysis.arms import default_baseline, load_arms
 from verl_ext.analysis.curves import Arms
 from verl_ext.analysis.files import check_page_name, write_text
+from verl_ext.analysis.logs import resumed_at
 from verl_ext.analysis.plots import COST, figures
 from verl_ext.analysis.scores import AesWeights
 from verl_ext.analysis.terminal import print_table, printable
-from verl_ext.analysis.verdict import judge
+from verl_ext.analysis.verdict import describe_baseline, judge
 from verl_ext.errors import ExtError
 
 _STYLE = """
@@ -37,7 +38,7 @@ figcaption { font-weight: 600; font-size: .85rem; } img { width: 100%; }
 @dataclass(frozen=True)
 class Report:
     verdicts: list[tuple[str, str]]
-    """Each arm's name, and its sentence."""
+    """Each arm's name, and its verdict."""
     rows: list[list[str]]
     note: str
     warnings: list[str]
@@ -58,20 +59,22 @@ def write_report(
     check_page_name(out)
     warnings: list[str] = []
     arms = load_arms(arguments, warnings)
-    baseline = next(iter(arms)) if baseline is None else baseline
+    baseline = default_baseline(arms) if baseline is None else baseline
     if baseline not in arms:
         raise ExtError(f"--baseline {baseline} is none of the runs: {', '.join(arms)}.")
     benchmarks = curves.shared_benchmarks(arms)
     if target is not None and target > 1 and benchmarks and curves.are_accuracies(arms, benchmarks):
         raise ExtError(f"--target {target:g} is above 1, and the scores are accuracies. Write 45% as 0.45.")
-    role = "the baseline." if len(arms) > 1 else "the only arm, so there is no verdict. Add a baseline's runs."
-    verdicts = [(name, each.text) for name, each in judge(arms, baseline, target).items()] + [(baseline, role)]
+    verdicts = [(name, each.text) for name, each in judge(arms, baseline, target).items()]
+    verdicts.append((baseline, describe_baseline(arms, baseline)))
     note = (
-        "Each run's scores are those of its best validation, as the mean ± standard deviation over seeds. Costs are "
-        "averaged over the seeds whose smoothed curve reaches the target. "
+        "Each run's scores are those of its best validation, as the mean ± standard deviation over seeds. The last "
+        "ones leave out seeds that stopped short. Costs are averaged over the seeds whose smoothed curve reaches the "
+        "target. "
     )
     if target is None:
-        note += f"The target is {curves.SHARE_OF_GAIN:.0%} of the way to the peak that every seed of {baseline} has. "
+        share = f"{curves.SHARE_OF_GAIN:.0%}"
+        note += f"The target is {share} of the way to the peak that every full-length seed of {baseline} has. "
     note += "A verdict's range is a 95% interval."
     report = Report(verdicts, comparison.table(arms, baseline, weights, target), note, [*warnings, *_warnings(arms)])
     write_text(out, [_page(report, figures(arms, comparison.target_of(arms, baseline, target)))])
@@ -85,8 +88,15 @@ def _warnings(arms: Arms) -> Iterator[str]:
             found = list(warnings_for(run))
             if shared and (others := curves.benchmarks_of(run).difference(shared)):
                 found.append(f"Not every run has {', '.join(sorted(others))}, so the scores leave that out.")
-            if missing := [step for step in range(1, max(run) + 1) if "timing_s/step" not in run.get(step, ())]:
-                found.append(f"{len(missing)} of its {max(run)} steps have no timing, from step {missing[0]} on.")
+            if shared and all(curves.length(values, shared) is None for values in run.values()):
+                found.append(
+                    "Its log has no validation lengths or crashes, so it has no AES. Any choice of +ext= logs them."
+                )
+            if first := resumed_at(run):
+                found.append(f"Its log starts at step {first} of a resumed run. Add the run's earlier logs.")
+            steps = range(first or 1, max(run) + 1)
+            if missing := [step for step in steps if "timing_s/step" not in run.get(step, ())]:
+                found.append(f"{len(missing)} of its {len(steps)} steps have no timing, from step {missing[0]} on.")
             yield from (f"{name}{f', run {index}' if len(runs) > 1 else ''}: {text}" for text in found)
     if not shared:
         yield "The runs share no validation benchmark, so accuracy is not compared. Set trainer.test_freq."

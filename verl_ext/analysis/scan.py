@@ -71,6 +71,9 @@ def scan(
     counts = [*census.describe(), f"Estimated, for this policy, with tokens counted by {method}:"]
     counts += census.estimate(scales)
     notes += builder.write(scales[1]) if builder else ()
+    if census.group_size == 1:
+        cause = "the run has rollout.n=1, or these are validation dumps"
+        return Scan(counts, None, [*notes, f"Each group has one rollout, so there is nothing to forecast: {cause}."])
     if not (totals["signal rows"] and sample.groups):
         return Scan(counts, None, [*notes, "No group has signal, so neither method has anything to work with."])
     timing = stock_log.timing if stock_log else None

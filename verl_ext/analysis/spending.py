@@ -22,7 +22,12 @@ _MOST_MISSING = 0.1
 
 def is_stock(run: Metrics) -> bool:
     """Whether it rolled and trained on the batches that stock verl would have."""
-    signs = ("rows/skipped", "rows/replayed", "prefix/tokens_replayed", "prompts/rested", "prompts/cut_short")
+    return only_skips(run) and not any(series(run, "ext/rows/skipped").values())
+
+
+def only_skips(run: Metrics) -> bool:
+    """Whether it at most left fresh rows out of its updates."""
+    signs = ("rows/replayed", "prefix/tokens_replayed", "prompts/rested", "prompts/cut_short", "auto/thinning")
     return not any(any(series(run, f"ext/{name}").values()) for name in signs)
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ Metrics = dict[int, dict[str, float]]
 
 _REPR = re.compile(r"(?:(?:np|numpy)\.\w+|tensor|array)\(([^,()]+)(?:, *\w+=[^()]*)?\)")
 _MOST_NAMES = 3
+_OLD_SCORE = "val/test_score/"  # of verl 0.2 and its forks
 
 
 def as_number(value: Any) -> float | None:
@@ -48,6 +49,8 @@ class Part:
     def add(self, step: int, values: Mapping[str, Any]) -> None:
         numbers = {}
         for name, value in values.items():
+            if name.startswith(_OLD_SCORE):
+                name = f"val-core/{name.removeprefix(_OLD_SCORE)}/reward/mean@1"
             number = as_number(value)
             if number is not None and math.isfinite(number):
                 numbers[name] = number
@@ -63,10 +66,6 @@ class Part:
         self.records = sorted(steps.items())
         self._unreadable |= other._unreadable
 
-    @property
-    def is_resumed(self) -> bool:
-        return bool(self.records) and self.records[0][0] > (1 if _is_training(self.records[0][1]) else 0)
-
     def notes(self) -> Iterator[str]:
         yield from (f"{self.path}: {problem}." for problem in self.problems)
         if self._unreadable:
@@ -79,24 +78,14 @@ class Part:
             yield f"{self.path}: values that are not finite numbers are left out: {'; '.join(examples)}."
 
 
-def _is_training(values: Mapping[str, float]) -> bool:
+def is_training(values: Mapping[str, float]) -> bool:
     return "training/global_step" in values or "timing_s/step" in values
 
 
-def join(parts: Iterable[Part], notes: list[str]) -> Metrics:
-    """Where a resume went back, the abandoned steps are forgotten."""
-    steps: Metrics = {}
-    for part in parts:
-        notes += part.notes()
-        for step, values in part.records:
-            # A resumed run may first validate at its checkpoint's step, which adds to that step.
-            first_abandoned = step if _is_training(values) else step + 1
-            if first_abandoned <= 1 < (last := next(reversed(steps), 0)):
-                notes.append(f"{part.path} starts again from the beginning, so an earlier {last} steps are left out.")
-            while steps and next(reversed(steps)) >= first_abandoned:
-                steps.popitem()
-            steps.setdefault(step, {}).update(values)
-    return steps
+def resumed_at(metrics: Metrics) -> int | None:
+    """The first step that it trained, if the log lacks the run's beginning."""
+    first = next((step for step, values in metrics.items() if is_training(values)), 0)
+    return first if first > 1 and 0 not in metrics else None
 
 
 def series(metrics: Metrics, name: str) -> dict[int, float]:

@@ -1,14 +1,14 @@
 """Finds the logs that a path names, and tells separate runs from the restarts of one."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import NamedTuple
 
 from verl_ext.analysis.files import explaining_errors, natural_order
 from verl_ext.analysis.logs import console, event_files, file_logger, tables, wandb_files
-from verl_ext.analysis.logs.metrics import Metrics, Part, join
+from verl_ext.analysis.logs.metrics import Metrics, Part
+from verl_ext.analysis.logs.restarts import Run, rejoin
 from verl_ext.data.formats import uncompressed
 from verl_ext.data.readers import local_files
 from verl_ext.errors import ExtError
@@ -35,32 +35,17 @@ _KINDS = (_FILE, _WANDB, _EVENTS, _CONSOLE, _TABLES)
 """In the order of preference, for a folder that has several."""
 
 
-@dataclass
-class Run:
-    name: str
-    """The experiment's name if its log holds that, and else its place below the path that was given, or ""."""
-    metrics: Metrics
-    parts: list[Path]
-
-
 def find_runs(path: Path, notes: list[str]) -> list[Run]:
-    """The runs in a file or below a folder. ``notes`` gets whatever was left out or joined."""
+    """The runs in a file or below a folder. ``notes`` gets whatever was left out."""
     kind, parts = _read_folder(path, notes) if path.is_dir() else _read_file(path)
-    chains: list[list[Part]] = []
-    for part in parts:
-        earlier = [chain for chain in chains if _family(chain[0], kind) == _family(part, kind)]
-        if not part.records:
-            notes += part.notes()
-        elif earlier and (part.is_resumed or kind is _EVENTS or _LAUNCHERS_PART.fullmatch(_stem(part.path))):
-            earlier[-1].append(part)
-        else:
-            chains.append([part])
-    runs = [Run(_name(chain, path, kind), join(chain, notes), [part.path for part in chain]) for chain in chains]
-    for chain in chains:
-        if len(chain) > 1 and kind is not _EVENTS and not _LAUNCHERS_PART.fullmatch(_stem(chain[-1].path)):
-            starts = ", ".join(f"{part.path.name} from step {part.records[0][0]}" for part in chain)
-            notes.append(f"{path}: these are read as restarts of one run: {starts}.")
-    return runs
+    runs: dict[object, Run] = {}
+    for index, part in enumerate(parts):
+        notes += part.notes()
+        if part.records:
+            is_one_job = kind is _EVENTS or _LAUNCHERS_PART.fullmatch(_stem(part.path))
+            run = Run(_name(part, path, kind), _family(part, kind))
+            runs.setdefault(part.path.parent if is_one_job else index, run).extend([part])
+    return rejoin(list(runs.values()), lambda run: run.family)
 
 
 def read_metrics(path: Path, notes: list[str] | None = None) -> Metrics:
@@ -110,19 +95,20 @@ def _stem(path: Path) -> str:
     return uncompressed(path).stem
 
 
-def _family(part: Part, kind: _Kind) -> object:
-    """What the parts of one run have in common: a name, or a folder and a file's name but for a counter."""
-    if part.name:
-        return part.name
-    stem = "" if kind is _EVENTS else _stem(part.path)
-    return part.path.parent, SEED.findall(stem), _COUNTER.sub("", stem)
-
-
-def _name(chain: Sequence[Part], root: Path, kind: _Kind) -> str:
-    first = chain[0]
-    if first.name or not root.is_dir():
-        return first.name or ""
-    place = first.path.relative_to(root)
-    stem = _stem(place)
+def _place(path: Path, kind: _Kind) -> Path:
+    """Without the suffix, and without a file's name that says nothing of the run."""
+    stem = _stem(path)
     is_nameless = kind is _EVENTS or stem in ("metrics", "log") or _LAUNCHERS_PART.fullmatch(stem)
-    return "/".join(place.parent.parts if is_nameless else (*place.parent.parts, stem))
+    return path.parent if is_nameless else path.parent / stem
+
+
+def _family(part: Part, kind: _Kind) -> Hashable:
+    """What the logs of one run have in common: a name, or a place but for a counter, such as a job's number."""
+    place = _place(part.path.absolute(), kind)
+    return part.name or (place.parent, *SEED.findall(place.name), _COUNTER.sub("", place.name))
+
+
+def _name(part: Part, root: Path, kind: _Kind) -> str:
+    if part.name or not root.is_dir():
+        return part.name or ""
+    return "/".join(_place(part.path.relative_to(root), kind).parts)
