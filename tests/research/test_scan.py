@@ -87,7 +87,7 @@ def test_the_log_gives_seconds_and_tokens_and_the_advice_follows_the_cost(scan, 
     assert "thinning: on" in output and output.endswith("To try: +ext=auto ext.auto.generation_share=0.3\n")
     assert cells(output, "+ext=auto ext.auto.generation_share=0.3") == cells(output, "+ext=thin")
     _, output = scan(*files, options=["--log", write_log(tmp_path / "log.jsonl", 95)])
-    assert "thinning: off" in output and "replay: on" in output and "generation_share=0.95\n" in output
+    assert "thinning: off" in output and "replay: on" not in output and "generation_share=0.95\n" in output
     status, output = scan(*files, options=["--log", write_log(tmp_path / "log.jsonl", 30, **{"ext/rows/skipped": 3})])
     assert status == 1 and "Name a log of stock verl" in output
 

@@ -38,7 +38,7 @@ def figures(arms: Arms, target: float | None) -> Iterator[tuple[str, str, bytes]
     yield from _bars("Seconds a step", arms, phases, stacked=True)
     yield from _bars("Tokens a step", arms, {kind: spending.tokens(kind) for kind in spending.TOKENS}, stacked=False)
     yield from _lines("Learning", "Validation score, mean of benchmarks", accuracy, percent=percent)
-    yield from _lines("Learning", "Training score, prefixed groups included", by_arm("critic/score/mean"))
+    yield from _lines("Learning", "Training score", by_arm("critic/score/mean"))
     yield from _lines("Learning", "Valid groups in a step", by_arm("ext/groups/valid"))
     yield from _histogram(arms)
     yield from _lines("Replay", "Mean age of replayed rows, in steps", by_arm("ext/replay/age_mean"))
