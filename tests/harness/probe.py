@@ -58,6 +58,11 @@ def _watch_trainer(module):
         record("fresh", size=len(batch), rows=[{**row, "key": key, "tag": tag} for (key, tag), row in rows])
         return batch
 
+    @patch_function_wrapper(module, "PPOTrainer._update_actor")
+    def update_actor(original, _, args, kwargs):
+        record("sent", rows=stored_rows(args[0].keys))
+        return original(*args, **kwargs)
+
     def record_pass(original, _, args, kwargs):
         record(original.__name__, keys=list(args[0].keys))
         return original(*args, **kwargs)
@@ -128,7 +133,13 @@ def _watch_optimizer(module):
         parameters = dict(engine.module.named_parameters())
         seen["weights"] = {name: whole(value) for name, value in parameters.items()}
         seen["gradients"] = {name: whole(value.grad) for name, value in parameters.items() if value.grad is not None}
+        seen["lr"] = engine.optimizer.param_groups[0]["lr"]
         hang_if_asked("update")
+        return original(*args, **kwargs)
+
+    @patch_function_wrapper(module, "BaseEngine.infer_batch")
+    def infer_batch(original, _, args, kwargs):
+        record("inferred", fields=list(args[0].keys()))
         return original(*args, **kwargs)
 
     @patch_function_wrapper(module, "BaseEngine.train_batch")

@@ -42,6 +42,16 @@ def episodes_by_prompt(rows):
     return {uid: list(episodes.values()) for uid, episodes in groups.items()}
 
 
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module, name):
+        """megatron-core, which this process may lack, puts its own loader into every pickled tensor."""
+        return (
+            torch.storage._load_from_bytes
+            if module == "megatron.core.safe_globals"
+            else super().find_class(module, name)
+        )
+
+
 class Run:
     def __init__(self, folder, arguments, status, model, earlier):
         self.folder, self.arguments, self.status, self.model, self.earlier = folder, arguments, status, model, earlier
@@ -60,8 +70,17 @@ class Run:
         for path in self.folder.glob("events-*.pkl"):
             with open(path, "rb") as file:
                 while file.peek(1):
-                    events.append(pickle.load(file))
-        return sorted(events, key=lambda event: event["time"])
+                    events.append(_Unpickler(file).load())
+        events.sort(key=lambda event: event["time"])
+        # A rank fetches only the fields that it uses. Its rows get the others from what was stored at the time.
+        stored = {}
+        for event in events:
+            if event["kind"] == "sent":
+                stored = {identity(row): row for row in event["rows"]}
+            elif event["kind"] == "update":
+                event["fields"] = list(event["rows"][0])
+                event["rows"] = [{**stored[identity(row)], **row} for row in event["rows"]]
+        return events
 
     def events(self, kind, step=None):
         return [event for event in self._events if event["kind"] == kind and step in (None, event["step"])]

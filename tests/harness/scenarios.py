@@ -197,9 +197,9 @@ class Scenarios:
 
     @once
     def from_stock(self):
-        """From stock's checkpoint at the end of an epoch, with sync mode's group filter and two PPO epochs."""
+        """From stock's checkpoint at an epoch's end, with the group filter, two PPO epochs and a new learning rate."""
         filtering = ["algorithm.filter_groups.enable=true", f"{ACTOR}.ppo_epochs=2", "trainer.total_training_steps=7"]
-        return dict(overrides=[*BOTH, *SHORT_EPOCHS, *filtering], resume=(self.stock, None))
+        return dict(overrides=[*BOTH, *SHORT_EPOCHS, *filtering, f"{ACTOR}.optim.lr=2e-4"], resume=(self.stock, None))
 
     @once
     def to_stock(self):

@@ -146,6 +146,11 @@ def test_a_stock_checkpoint_resumes_at_an_epochs_end_with_an_empty_pool(runs):
     assert [question(row) for row in run.rows("dispatch", 4)][:8] == TRAINING[:8]
 
 
+def test_a_resumed_run_takes_its_own_learning_rate_and_not_the_checkpoints(runs):
+    assert runs.stock.metrics[3]["actor/lr"] == 3e-4
+    assert {event["lr"] for event in runs.from_stock.events("update")} == {2e-4}
+
+
 def test_our_checkpoint_resumes_without_the_plugin(runs):
     run = runs.to_stock
     assert run.steps == [4]

@@ -38,7 +38,7 @@ class CpuEngine(FSDPEngineWithLMHead):
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> tuple[dict[str, Any], Any]:
         if self._wants_a_tree(micro_batch):
-            tree = TreePass(micro_batch["input_ids"], micro_batch["responses"].offsets().diff().tolist())
+            tree = TreePass(micro_batch["input_ids"], micro_batch["loss_mask"].offsets().diff().tolist())
             return tree.model_inputs(), tree
         return super().prepare_model_inputs(micro_batch)
 
@@ -54,8 +54,7 @@ class CpuEngine(FSDPEngineWithLMHead):
         return (
             self._takes_trees
             and not self.use_ulysses_sp
-            and "responses" in batch
-            and batch["responses"].is_nested
+            and batch["loss_mask"].is_nested
             and isinstance(batch["temperature"], int | float)
             and batch["temperature"] > 0
             and not any(tu.get_non_tensor_data(batch, name, default=False) for name in _NEEDS_ALL_LOGITS)
