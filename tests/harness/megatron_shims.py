@@ -15,6 +15,7 @@ def _on_cpu(factory):
     def make(*args, **kwargs):
         if str(kwargs.get("device")).startswith("cuda"):
             kwargs["device"] = "cpu"
+        kwargs.pop("pin_memory", None)
         return factory(*args, **kwargs)
 
     return make
@@ -31,7 +32,7 @@ def replace_cuda():
     torch.cuda.current_stream = torch.cuda.Stream = lambda *_: _Stream()
     torch.cuda.stream = lambda _: contextlib.nullcontext()
     torch.nn.Module.cuda = torch.Tensor.cuda = lambda self, *args, **kwargs: self
-    for name in ("tensor", "zeros", "ones", "empty", "full", "arange"):
+    for name in ("tensor", "zeros", "ones", "empty", "full", "arange", "empty_like"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
     plain_type = torch.Tensor.type
     torch.Tensor.type = lambda self, *args: plain_type(self, *args) if args else plain_type(self).replace(".", ".cuda.")
@@ -69,12 +70,13 @@ class PackedAttention(torch.nn.Module):
         return torch.cat(outputs)
 
 
-def layer_spec(*_, **__):
+def layer_spec(provider, *_, **__):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
     spec = get_gpt_layer_local_spec(qk_layernorm=True, normalization="RMSNorm")
     layer, attention = spec.submodules, spec.submodules.self_attention.submodules
-    layer.input_layernorm = layer.pre_mlp_layernorm = attention.q_layernorm = attention.k_layernorm = RMSNorm
+    layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+    attention.q_layernorm = attention.k_layernorm = RMSNorm if getattr(provider, "qk_layernorm", True) else None
     attention.core_attention = PackedAttention
     return spec
 
@@ -85,6 +87,45 @@ def replace_kernels():
 
     random.CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
     transformer_block.LayerNormImpl = RMSNorm
+
+
+def replace_generators():
+    """Megatron tracks, saves and restores CUDA's generator. The CPU's stands in for it."""
+    from megatron.core.tensor_parallel import random
+
+    torch.cuda.manual_seed = torch.default_generator.manual_seed
+    torch.cuda.get_rng_state = random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+
+
+class FusedAdam(torch.optim.Optimizer):
+    """torch's AdamW, with the count of steps in each group, where Transformer Engine keeps it."""
+
+    def __init__(self, params, lr, betas, eps, weight_decay, **_):
+        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                state = self.state[parameter]
+                if not state:
+                    state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+                leaf = parameter.detach()
+                leaf.grad = parameter.grad
+                adam = torch.optim.AdamW([leaf], group["lr"], group["betas"], group["eps"], group["weight_decay"])
+                adam.state[leaf] = {**state, "step": torch.tensor(float(group.get("step", 0)))}
+                adam.step()
+            group["step"] = group.get("step", 0) + 1
+
+
+def replace_adam():
+    """With torch's own Adam, megatron-core 0.18 can't load a checkpoint into a new optimizer."""
+    from megatron.core import optimizer
+
+    if optimizer.USING_PYTORCH_OPTIMIZER:
+        vars(optimizer).update(Adam=FusedAdam, USING_PYTORCH_OPTIMIZER=False)
+        vars(optimizer.distrib_optimizer).update(Adam=FusedAdam, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True)
 
 
 def adapt_megatron_bridge():

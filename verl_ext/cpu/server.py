@@ -106,7 +106,8 @@ class CpuServer:
 
     async def load_weights(self, weights: dict[str, torch.Tensor], global_steps: int | None) -> None:
         async with self._model_lock:
-            self.model.load_state_dict(weights)
+            tied = {name: weights[source] for name, source in self.model.all_tied_weights_keys.items()}
+            self.model.load_state_dict({**tied, **weights})  # Megatron sends a tied weight once
             self.global_steps = global_steps
 
     async def abort_all_requests(self, reject_request: bool = False) -> None:
