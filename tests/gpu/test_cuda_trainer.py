@@ -9,61 +9,18 @@ from unittest.mock import patch
 import pytest
 import torch
 from harness import reference
-from harness.cuda.lab import ROOT, CudaLab
-from harness.engines import NO_FUSIONS, gradient_error
+from harness.cuda.lab import CudaLab
+from harness.cuda.scenarios import DECAY_STEPS, OVERRIDES, RESUMES, SAVED_STEP, train
+from harness.engines import gradient_error
 from harness.records import identity, is_padding, question
-from harness.scenarios import BOTH, once
-from harness.settings import ACTOR, ROLLOUT
 from trainer import test_prefix, test_replay, test_thinned_updates
-from trainer.test_gradients import denominator
+from trainer.test_gradients import denominator, whole_denominator
 
 TOLERANCE, TOKEN_TOLERANCE, CONTROL = 5e-2, 1e-5, 0.15
-SAVED_STEP = 3
-COMMON = [*BOTH, "ext.audit=true", "trainer.total_training_steps=6", f"{ROLLOUT}.calculate_log_probs=true"]
-THINNING = ["ext.skip_zero_advantage=true", "ext.majority_ratio=1", "ext.skip_unused_passes=true"]
-FSDP = [
-    *COMMON,
-    *THINNING,
-    "ext.replay.decay=0.3",
-    "ext.prefix.gate=true",
-    "trainer.save_freq=3",
-    "algorithm.rollout_correction.rollout_is=token",
-    f"{ACTOR}.strategy=fsdp2",
-    f"{ACTOR}.use_kl_loss=true",
-    f"{ACTOR}.kl_loss_coef=0.1",
-    f"{ROLLOUT}.enforce_eager=true",
-]
-THINNED_RUNS = ["fsdp", "resumed", "megatron"]
-RUNS = [*THINNED_RUNS, "colocate_async"]
-
-
-class CudaScenarios:
-    def __init__(self, lab):
-        self.lab = lab
-
-    @once
-    def fsdp(self):
-        return dict(overrides=FSDP)
-
-    @once
-    def resumed(self):
-        return dict(overrides=FSDP, resume=(self.fsdp, SAVED_STEP))
-
-    @once
-    def colocate_async(self):
-        """Unthinned, and with slow episodes, so that some are in flight when the weights change."""
-        mode = ["trainer.v1.trainer_mode=colocate_async", "ext.replay.tau_max=3"]
-        rollout = [f"{ROLLOUT}.agent.default_agent_loop=slow", f"{ROLLOUT}.enforce_eager=true"]
-        return dict(overrides=[*COMMON, *mode, *rollout, f"{ACTOR}.strategy=fsdp2"])
-
-    @once
-    def megatron(self):
-        """A shipped recipe, with the tiny model and its task."""
-        recipe = [f"--config-dir={ROOT / 'recipes'}", "--config-name=qwen3_4b_math", "parallel.tensor=1"]
-        methods = ["ext=thin_gate_decay", *(each for each in COMMON if each != "+ext=both")]
-        small = ["trainer.save_freq=-1", "trainer.test_freq=-1", f"{ROLLOUT}.max_model_len=null"]
-        kernels = [f"++{ACTOR}.megatron.override_transformer_config.{name}=false" for name in NO_FUSIONS]
-        return dict(overrides=[*recipe, *methods, *small, *kernels])
+ALL_RUNS = list(OVERRIDES)
+RUNS = [name for name in ALL_RUNS if name != "megatron_auto"]
+"""Those with both methods."""
+THINNED_RUNS = ["fsdp_thinned", "fsdp_resumed"]
 
 
 @pytest.fixture(scope="module")
@@ -71,14 +28,14 @@ def cuda_runs(runs_folder, tiny_model):
     if not any(distributions(name="vllm")):
         pytest.skip("vLLM is not installed: see docs/image.md")
     (runs_folder / "cuda").mkdir(exist_ok=True)
-    return CudaScenarios(CudaLab(runs_folder / "cuda", tiny_model))
+    return functools.cache(functools.partial(train, CudaLab(runs_folder / "cuda", tiny_model)))
 
 
 @pytest.fixture
 def run(cuda_runs, request):
-    if request.param == "megatron" and not any(distributions(name="megatron-bridge")):
+    if request.param.startswith("megatron") and not any(distributions(name="megatron-bridge")):
         pytest.skip("Megatron-Bridge is not installed: see docs/image.md")
-    return getattr(cuda_runs, request.param)
+    return cuda_runs(request.param)
 
 
 def checks(*functions):
@@ -124,6 +81,13 @@ def updates(run):
                 yield step, update, model, rows
 
 
+def size_of(run, step):
+    mini_batches = len(run.mini_batches(step))
+    if run.config.ext.keep_denominator:
+        return whole_denominator(run, run.rows("fresh", step), mini_batches)
+    return denominator(run, step, mini_batches)
+
+
 def errors(run, live_tokens, weight):
     """The reference is given the engine's ratios, or rounding would decide whether a token near a bound is clipped."""
     for step, update, model, rows in updates(run):
@@ -131,7 +95,7 @@ def errors(run, live_tokens, weight):
             {**row, "weight": weight(row), "old_log_probs": row["old_log_probs"] + row["expected"] - row["found"]}
             for row in rows
         ]
-        size = denominator(run, step, len(run.mini_batches(step)))
+        size = size_of(run, step)
         _, gradients = reference.loss_and_gradients(model, rows, live_tokens, run.config.actor_rollout_ref.actor, size)
         yield gradient_error(update["gradients"], gradients)
 
@@ -141,7 +105,7 @@ def token_errors(run, live_tokens, weight):
     for step, update, _, rows in updates(run):
         given = torch.nn.ParameterList(row["found"] for row in rows)
         rows = [{**row, "weight": weight(row), "given": each} for row, each in zip(rows, given, strict=True)]
-        size, actor = denominator(run, step, len(run.mini_batches(step))), run.config.actor_rollout_ref.actor
+        size, actor = size_of(run, step), run.config.actor_rollout_ref.actor
         with patch.object(reference, "response_log_probs", lambda _, row: row["given"]):
             reference.loss_and_gradients(given, rows, live_tokens, actor, size)
         expected = {name: torch.zeros_like(gradient) for name, gradient in update["by_token"].items()}
@@ -156,7 +120,7 @@ def shown(run, what, values):
     return values
 
 
-@pytest.mark.parametrize("run", RUNS, indirect=True)
+@pytest.mark.parametrize("run", ALL_RUNS, indirect=True)
 def test_every_optimizer_step_matches_the_reference(run):
     assert max(shown(run, "by token", token_errors(run, run.live_tokens, run.weight))) < TOKEN_TOLERANCE
     assert max(shown(run, "gradient", errors(run, run.live_tokens, run.weight))) < TOLERANCE
@@ -193,7 +157,7 @@ def test_the_audit_saw_prefixed_and_replayed_rows(run):
         assert any(run.metrics[step][f"ext/audit/{kind}_share"] > 0 for step in run.steps)
 
 
-@pytest.mark.parametrize("run", ["fsdp", "megatron"], indirect=True)
+@pytest.mark.parametrize("run", ["megatron_both", "fsdp_thinned"], indirect=True)
 def test_vllm_has_each_steps_weights_and_its_log_probs_line_up_after_a_prefix(run):
     @functools.cache
     def policy(step):
@@ -228,7 +192,7 @@ def test_replays_metrics_describe_the_engines_ratios(run):
     assert all(math.isfinite(value) for name, value in metrics.items() if name.startswith(("actor/", "ext/")))
 
 
-@pytest.mark.parametrize("run", ["resumed"], indirect=True)
+@pytest.mark.parametrize("run", RESUMES, indirect=True)
 def test_a_resumed_run_has_the_weights_the_pool_and_the_prefix_jobs(run):
     step, earlier = SAVED_STEP + 1, run.earlier
 
@@ -241,3 +205,17 @@ def test_a_resumed_run_has_the_weights_the_pool_and_the_prefix_jobs(run):
     assert sent(run) == sent(earlier) and any(prefix for _, prefix in sent(run))
     assert run.events("stored", step)[0]["tags"].keys() == earlier.events("stored", step)[0]["tags"].keys()
     assert run.replayed(step)
+
+
+@pytest.mark.parametrize("run", ["megatron_both", "megatron_resumed"], indirect=True)
+def test_the_learning_rate_follows_its_schedule(run):
+    for step in run.steps:
+        assert run.metrics[step]["actor/lr"] == pytest.approx(3e-4 * (1 - step / DECAY_STEPS))
+
+
+@pytest.mark.parametrize("run", ["megatron_auto"], indirect=True)
+def test_it_skips_groups_without_signal_and_settles(run):
+    assert sum(run.metrics[step]["ext/rows/skipped"] for step in run.steps) > 0
+    assert run.metrics[6]["ext/auto/settled"] == 1
+    for name in ("gen", "old_log_prob", "update_actor"):
+        shown(run, f"seconds in {name}", (run.metrics[step][f"timing_s/{name}"] for step in run.steps))

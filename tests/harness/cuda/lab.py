@@ -13,7 +13,7 @@ from verl_ext.launcher import MAIN_PPO
 from verl_ext.tasks import running_sums
 
 ROOT = HERE.parents[1]
-TIME_LIMIT = 600
+TIME_LIMIT = 480
 VARIABLES = {
     "PYTHONPATH": os.pathsep.join(map(str, [HERE.parent, ROOT, ROOT / "scripts", os.environ.get("PYTHONPATH", ROOT)])),
     "VERL_PLATFORM": "nvidia",

@@ -35,6 +35,7 @@ def _watch_megatron(module):
         engine.rank = torch.distributed.get_rank()  # the probe asks for it, and only FSDP's engine has one
         megatron_shims.adapt_megatron_bridge()
         megatron_shims.replace_kernels()
+        megatron_shims.replace_adam()
         return original(*args, **kwargs)
 
     @patch_function_wrapper(module, "MegatronEngine.optimizer_step")
