@@ -11,7 +11,7 @@ from pathlib import Path
 from verl_ext import __version__
 from verl_ext.errors import ExtError
 from verl_ext.launcher import MAIN_PPO, start
-from verl_ext.overrides import is_override, split_config_flags
+from verl_ext.overrides import is_override, split_config_flags, with_defaults
 
 
 def _positive(text: str) -> int:
@@ -53,7 +53,7 @@ def _export(options: argparse.Namespace) -> None:
 
 def _train(options: argparse.Namespace) -> int:
     if not options.cpu:
-        os.execv(sys.executable, [*MAIN_PPO, *options.overrides])
+        os.execv(sys.executable, [*MAIN_PPO, *with_defaults(options.overrides, {})])
     with start(options.overrides, cpu=True) as process:
         status = process.wait()
     return status if status >= 0 else 128 - status
@@ -204,7 +204,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("report", _report, "say whether an arm learned sooner, from file, console, TensorBoard or W&B logs")
     add("runs", metavar="[NAME=]RUN", nargs="+", help="a log, or a folder of logs; runs of one name are seeds")
-    add("--baseline", help="the name to compare with (default: the first)")
+    add("--baseline", help="the name to compare with (default: the arm nearest to stock verl)")
     add("--target", type=number, metavar="SCORE", help="the score to reach (default: the baseline's smoothed peak)")
     add("--aes-weights", type=number, nargs=3, default=[1, 3, 5], metavar=("LENGTH", "GAIN", "LOSS"), help="(1 3 5)")
     add("--out", type=Path, default=Path("report.html"), help="the page to write (%(default)s)")

@@ -64,6 +64,7 @@ def format_2(tmp_path):
         archive.extractall(tmp_path, filter="data")
     resume = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={tmp_path / 'global_step_5'}"]
     keys = ["+ext=auto", "ext.prompts.memory=rotated-away.jsonl", "algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=8"]
+    keys += ["ext.replay.enable=true"]  # which auto had chosen in that run
     config = compose_config(*keys, *resume, "transfer_queue.backend.SimpleStorage.num_data_storage_units=1")
 
     def open_it():
