@@ -27,6 +27,7 @@ def _record(original, _, args, kwargs):
         original(*args, **kwargs)
     elif _update.pop("is_source"):
         original(*args, **{**kwargs, **_update})
+    if args == ("update",):
         _update.clear()
 
 
@@ -70,6 +71,12 @@ def _watch_megatron(module):
             _update["gradients"] = megatron_gradients(engine)
         probe.hang_if_asked("update")
         return original(*args, **kwargs)
+
+    @patch_function_wrapper(module, "MegatronEngine.lr_scheduler_step")
+    def lr_scheduler_step(original, engine, args, kwargs):
+        rate = original(*args, **kwargs)
+        probe.record("updated", host=socket.gethostname(), **_optimizer_state(engine.optimizer.optimizer))
+        return rate
 
 
 @when_imported("verl.workers.rollout.llm_server")
