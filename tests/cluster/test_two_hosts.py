@@ -166,6 +166,8 @@ def test_the_first_steps_gradient_matches_a_single_process_reference(words, smol
     run = words.runs[0]
     ((update,),), rows = run.mini_batches(1), run.trained(1)
     model = AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+    # transformers gives the padding token's embedding no gradient, and in this model that token also ends each turn.
+    model.get_input_embeddings().padding_idx = None
 
     def every_token(row):
         return torch.ones_like(row["responses"], dtype=torch.bool)

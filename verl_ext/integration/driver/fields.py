@@ -45,7 +45,7 @@ class NarrowPasses(PPOTrainer):
 
     def _without(self, batch: KVBatchMeta, unused: set[str]) -> AbstractContextManager[None]:
         parts = self.config.actor_rollout_ref
-        unused = unused | _OF_THE_DATASET | _OF_THE_DRIVER
+        unused = unused | _OF_THE_DATASET | _OF_THE_DRIVER | {self.config.data.prompt_key}
         if parts.actor.strategy == parts.ref.strategy == "megatron":
             unused.add("position_ids")
 
