@@ -25,6 +25,7 @@ def test_behind_a_users_sampler_scores_are_read_from_the_rows(runs):
 def test_a_rank_fetches_only_the_tensors_that_its_pass_uses(runs):
     run = runs.one_rank
     tensors = {name for name, value in run.rows("sent")[0].items() if isinstance(value, torch.Tensor) and value.dim()}
+    tensors.remove("dummy_tensor")  # one byte, from verl's dataset
     forward = {"input_ids", "position_ids", "loss_mask"}
     update = forward | {"prompts", "responses", "response_mask", "old_log_probs", "advantages"}
     assert tensors >= update | {"rm_scores", "returns", "entropy"}
