@@ -36,7 +36,7 @@ COLOCATE = [
 AUTO = ["+ext=auto", "ext.prompts.pilot=2", "ext.prompts.rest_below=0.1", "data.train_max_samples=16"]
 # Each serves few tests for about a minute. Leaving them out leaves CI room to spare on two cores.
 SLOW_RUNS = {"to_stock", "more_ranks", "no_sandboxes", "colocate_async_resumed", "math_recipe", "swe_recipe"}
-SLOW_RUNS |= {"no_validation", "auto_async", "auto_separate"}
+SLOW_RUNS |= {"no_validation", "auto_async", "auto_separate", "auto_resumed", "several_outputs"}
 
 
 def once(method):
