@@ -21,9 +21,9 @@ from learning.policy import warm_started
 from learning.rollouts import TRAINING_PROBLEMS
 from learning.tasks import TASKS
 
-from verl_ext.analysis.logs import read_metrics
-from verl_ext.core.economy.price import Tokens, price
-from verl_ext.launcher import start, stopped_early
+from verl_ext.commands.launcher import start, stopped_early
+from verl_ext.core.price import Tokens, price
+from verl_ext.io.logs import read_metrics
 from verl_ext.overrides import quote
 
 TASK, SHARE = TASKS["sums"], 0.7

@@ -10,12 +10,12 @@ import statistics
 import sys
 from pathlib import Path
 
-from verl_ext.analysis.forecast.options import auto_at
-from verl_ext.analysis.logs import read_metrics
-from verl_ext.analysis.scan import scan
+from verl_ext.commands.launcher import start
+from verl_ext.commands.scan.command import scan
+from verl_ext.commands.scan.options import auto_at
 from verl_ext.config import PrefixConfig
-from verl_ext.core.economy.price import Tokens
-from verl_ext.launcher import start
+from verl_ext.core.price import Tokens
+from verl_ext.io.logs import read_metrics
 from verl_ext.overrides import quote
 from verl_ext.tasks import running_sums
 
@@ -54,7 +54,7 @@ def train(root: Path, option: str) -> Path:
 
 def main(root: Path, options: list[str]) -> None:
     if not (root / "model").exists():
-        from verl_ext.demo.model import warm_start
+        from verl_ext.commands.demo.model import warm_start
 
         warm_start(root / "model")
     running_sums.write_parquet(root / "train.parquet", running_sums.problems(PROMPTS, seed=1))

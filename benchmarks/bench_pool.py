@@ -20,7 +20,7 @@ from trl.experimental.grpo_with_replay_buffer.grpo_with_replay_buffer_trainer im
 
 from verl_ext.config import ReplayConfig
 from verl_ext.core.records import Rollout
-from verl_ext.core.update.pool import RolloutPool
+from verl_ext.core.replay.pool import RolloutPool
 
 CAPACITY, ADMITTED, DRAWN = 30_000, 2048, 1024
 FILLING_STEPS, TIMED_STEPS = 20, 100

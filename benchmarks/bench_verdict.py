@@ -19,9 +19,9 @@ from learning.protocol import RULES, SHARES
 from learning.results import Outcome
 from learning.tables import Reported
 
-from verl_ext.analysis.logs import Metrics
-from verl_ext.analysis.verdict import judge
-from verl_ext.core.economy.price import Tokens
+from verl_ext.commands.report.verdict import judge
+from verl_ext.core.price import Tokens
+from verl_ext.io.logs import Metrics
 
 SPLITS, SECONDS_TO_TARGET = 40, 3600
 

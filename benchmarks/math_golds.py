@@ -10,8 +10,8 @@ from statistics import median
 
 from math_rewrites import EQUIVALENT, WRONG, bare, variants
 
+from verl_ext.tasks.math.text import last_boxed
 from verl_ext.tasks.math_reward import compute_score
-from verl_ext.tasks.math_text import last_boxed
 
 Grader = Callable[[str, str], bool]
 SETS = {

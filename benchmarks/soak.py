@@ -46,8 +46,8 @@ def _name(process: psutil.Process) -> str:
 
 
 def train(folder: Path, steps: int, overrides: list[str]) -> list[dict[str, Any]]:
-    from verl_ext.demo.model import warm_start
-    from verl_ext.launcher import start
+    from verl_ext.commands.demo.model import warm_start
+    from verl_ext.commands.launcher import start
     from verl_ext.tasks import running_sums
 
     warm_start(folder / "model")

@@ -43,7 +43,7 @@ def runs_folder(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(runs_folder):
-    from verl_ext.demo.model import warm_start
+    from verl_ext.commands.demo.model import warm_start
 
     if not (runs_folder / "model").exists():
         warm_start(runs_folder / "model")

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from verl_ext import __version__
+from verl_ext.commands.launcher import MAIN_PPO, start
 from verl_ext.errors import ExtError
-from verl_ext.launcher import MAIN_PPO, start
 from verl_ext.overrides import is_override, split_config_flags, with_defaults
 
 
@@ -34,19 +34,19 @@ def number(text: str) -> float:
 
 
 def _demo(options: argparse.Namespace) -> None:
-    from verl_ext.demo.run import run_demo
+    from verl_ext.commands.demo.command import run_demo
 
     run_demo(options.out, options.steps)
 
 
 def _init(options: argparse.Namespace) -> None:
-    from verl_ext.workspace import write_workspace
+    from verl_ext.commands.init import write_workspace
 
     print(write_workspace(options.folder))
 
 
 def _export(options: argparse.Namespace) -> None:
-    from verl_ext.integration.export import export
+    from verl_ext.plugin.checkpoint.export import export
 
     print(export(options.run_folder, options.out, options.step))
 
@@ -60,7 +60,7 @@ def _train(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> None:
-    from verl_ext.integration.startup.check import run_check
+    from verl_ext.commands.check import run_check
 
     if options.cpu:
         from verl_ext.cpu.launch import cpu_arguments
@@ -70,13 +70,13 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _prepare(options: argparse.Namespace) -> None:
-    from verl_ext.data.prepare import Options, prepare
+    from verl_ext.commands.prepare.command import Options, prepare
 
     print(prepare(Options(**{name: getattr(options, name) for name in Options.__dataclass_fields__})))
 
 
 def _eval(options: argparse.Namespace) -> None:
-    from verl_ext.analysis.evaluate import run_eval
+    from verl_ext.commands.eval.command import run_eval
 
     # argparse can't tell overrides from the model and the files, so all of them are sorted again.
     words = [options.model, *options.suite, *options.overrides]
@@ -88,17 +88,17 @@ def _eval(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from verl_ext.analysis.report import run_report
-    from verl_ext.analysis.scores import AesWeights
+    from verl_ext.commands.report.command import run_report
+    from verl_ext.commands.report.scores import AesWeights
 
     run_report(options.runs, options.out, options.baseline, AesWeights(*options.aes_weights), options.target)
 
 
 def _inspect(options: argparse.Namespace) -> None:
-    from verl_ext.analysis.inspection.gather import Wanted
-    from verl_ext.analysis.inspection.page import write_inspection
-    from verl_ext.analysis.terminal import printable
+    from verl_ext.commands.inspect.gather import Wanted
+    from verl_ext.commands.inspect.page import write_inspection
     from verl_ext.config import PrefixConfig
+    from verl_ext.io.terminal import printable
 
     wanted, grading = Wanted(options.steps, options.prompt), PrefixConfig(success_threshold=options.success_threshold)
     notes = write_inspection(options.dumps, options.out, wanted, grading, options.megabytes)
@@ -106,7 +106,7 @@ def _inspect(options: argparse.Namespace) -> None:
 
 
 def _scan(options: argparse.Namespace) -> None:
-    from verl_ext.analysis.scan import MemoryFile, scan
+    from verl_ext.commands.scan.command import MemoryFile, scan
     from verl_ext.config import PrefixConfig
 
     grading = PrefixConfig(success_threshold=options.success_threshold)
@@ -117,15 +117,15 @@ def _scan(options: argparse.Namespace) -> None:
 
 
 def _swe(options: argparse.Namespace) -> None:
-    from verl_ext.tasks.swe import commands
+    from verl_ext.commands import swe
 
-    common = commands.read_settings(options.overrides), options.limit, options.jobs
+    common = swe.read_settings(options.overrides), options.limit, options.jobs
     if options.action == "pull":
-        commands.pull(options.tasks, options.retries, *common)
+        swe.pull(options.tasks, options.retries, *common)
     elif options.action == "verify":
-        commands.verify(options.tasks, options.out, *common)
+        swe.verify(options.tasks, options.out, *common)
     else:
-        commands.try_commands(options.tasks, options.shell, *common)
+        swe.try_commands(options.tasks, options.shell, *common)
 
 
 def _add_swe(commands: argparse._SubParsersAction) -> None:

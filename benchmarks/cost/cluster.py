@@ -16,11 +16,11 @@ from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.utils.dataset.rl_dataset import collate_fn
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
+from verl_ext.commands.demo.model import byte_tokenizer
 from verl_ext.core.prefix.transcript import Trace
-from verl_ext.demo.model import byte_tokenizer
-from verl_ext.integration.rows import to_rows
-from verl_ext.integration.workers.agent_loop import COLUMN
-from verl_ext.integration.workers.grades import GRADE
+from verl_ext.plugin.rows import to_rows
+from verl_ext.plugin.workers.agent_loop import COLUMN
+from verl_ext.plugin.workers.grades import GRADE
 
 GROUP, RANKS = 8, 8
 PROMPT_TOKENS, RESPONSE_TOKENS = 200, (1800, 5800)

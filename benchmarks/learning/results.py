@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from learning.protocol import Rules, Setting
-from verl_ext.core.economy.price import Tokens
+from verl_ext.core.price import Tokens
 
 
 class Point(NamedTuple):

@@ -14,7 +14,7 @@ from learning.loop import Loop
 from learning.protocol import MINI_BATCHES, RULES, SHARES, Setting
 from learning.results import Outcome, Point, Run
 from learning.samples import Learner
-from verl_ext.core.economy.price import Tokens, price
+from verl_ext.core.price import Tokens, price
 
 NewLearner = Callable[[int], Learner]
 """From a seed."""

@@ -11,7 +11,7 @@ from learning import results
 from learning.arms import ARMS, MAIN_ARMS, STOCK, auto_at
 from learning.protocol import RULES, SHARES
 from learning.results import Outcome, Point
-from verl_ext.core.economy.price import Tokens, price
+from verl_ext.core.price import Tokens, price
 
 _TASKS = ("chains", "words", "sums", "dial")
 _PLOTTED = (STOCK, "filter", "skip", "both", "auto")

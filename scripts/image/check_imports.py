@@ -22,12 +22,12 @@ EVERY_JOB = (
     "verl.workers.engine_workers",
     "verl.workers.engine.fsdp",
     "verl_ext.cli",
-    "verl_ext.integration.driver.extension",
-    "verl_ext.integration.workers.agent_loop",
-    "verl_ext.integration.workers.swe_loop",
+    "verl_ext.plugin.driver.extension",
+    "verl_ext.plugin.workers.agent_loop",
+    "verl_ext.plugin.workers.swe_loop",
     "verl_ext.tasks.math_reward",
-    "verl_ext.tasks.math_grader",
-    "verl_ext.tasks.swe.backends",
+    "verl_ext.tasks.math.grader",
+    "verl_ext.tasks.swe.sandbox.backends",
     "swebench.harness.grading",
 )
 # By the package that the base must have for them.
@@ -72,7 +72,7 @@ def main() -> None:
     with nullcontext() if has_gpu else no_transformer_engine():
         if failed := failures(modules_to_import(has_gpu), has_gpu):
             sys.exit("\n".join(failed))
-        from verl_ext.integration.startup.preflight import check_installation
+        from verl_ext.plugin.checks.preflight import check_installation
 
         check_installation()
 

@@ -127,7 +127,7 @@ def registry():
 
 @pytest.mark.usefixtures("apptainer_image")
 def test_pull_logs_in_tries_again_and_goes_on_where_it_stopped(swe, registry, tmp_path, monkeypatch):
-    monkeypatch.setattr("verl_ext.tasks.swe.commands._FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("verl_ext.commands.swe._FIRST_WAIT_SECONDS", 0)
     login = {"APPTAINER_DOCKER_USERNAME": "me", "APPTAINER_DOCKER_PASSWORD": "word", "APPTAINER_NOHTTPS": "true"}
     monkeypatch.delenv("APPTAINER_CACHEDIR", raising=False)
     caches = [Path(home, ".apptainer/cache") for home in (tmp_path, pwd.getpwuid(os.getuid()).pw_dir)]

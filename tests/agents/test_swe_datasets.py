@@ -14,8 +14,8 @@ from test_swe_sandbox import MEND, bash, passes
 
 from verl_ext.cli import main
 from verl_ext.tasks.swe.errors import TaskError
-from verl_ext.tasks.swe.expected_rule import fault_in
-from verl_ext.tasks.swe.reports import Outcome, Report
+from verl_ext.tasks.swe.grading.expected_rule import fault_in
+from verl_ext.tasks.swe.grading.reports import Outcome, Report
 from verl_ext.tasks.swe.task import SweTask
 
 PYTEST = "/usr/bin/python3 -m pytest -rA"

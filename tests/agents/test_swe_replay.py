@@ -9,7 +9,7 @@ from harness import repos
 from harness.episodes import TOKENIZER, Bench, following, trace_of, trajectory_of
 
 from verl_ext.core.prefix.cuts import Prefix
-from verl_ext.integration.driver.validation import WholeValidation
+from verl_ext.plugin.driver.validation import WholeValidation
 from verl_ext.tasks.swe import tools, workspace
 from verl_ext.tasks.swe.errors import SandboxError
 

@@ -14,10 +14,11 @@ import pytest
 from harness import repos
 
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe import scratch, tools
-from verl_ext.tasks.swe.backends import new_sandbox
+from verl_ext.tasks.swe import tools
 from verl_ext.tasks.swe.errors import SandboxError
 from verl_ext.tasks.swe.repository import copy_of, open_for_agent
+from verl_ext.tasks.swe.sandbox import scratch
+from verl_ext.tasks.swe.sandbox.backends import new_sandbox
 from verl_ext.tasks.swe.workspace import Workspace
 
 MEND = ("edit", dict(zip(("path", "old", "new"), ("lib.py", *repos.BUGS["median"][1:3]), strict=True)))
@@ -182,7 +183,7 @@ def test_apptainer_starts_inside_a_container_from_a_mounted_folder(make_task):
 
 def test_a_killed_jobs_folders_are_cleared_and_a_running_jobs_are_not():
     parent = tempfile.gettempdir()
-    code = "from verl_ext.tasks.swe.scratch import Scratch; s = Scratch(); print(s.path, flush=True); input()"
+    code = "from verl_ext.tasks.swe.sandbox.scratch import Scratch; s = Scratch(); print(s.path, flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "TMPDIR": parent}, **pipes) as job:
         folder = Path(job.stdout.readline().strip())

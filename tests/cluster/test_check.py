@@ -13,10 +13,10 @@ import torch
 from harness.checking import check, ray_cluster, recipe  # noqa: F401
 from harness.settings import ACTOR, MODEL, ROLLOUT
 
+from verl_ext.commands.prepare.command import Options, prepare
 from verl_ext.cpu.launch import cpu_arguments
-from verl_ext.data.prepare import Options, prepare
-from verl_ext.integration.startup.needs import PROGRAMS
-from verl_ext.integration.startup.run_record import RunRecord
+from verl_ext.plugin.checkpoint.run_record import RunRecord
+from verl_ext.plugin.checks.needs import PROGRAMS
 
 # ruff: noqa: F811
 REF = "actor_rollout_ref.ref"
@@ -247,7 +247,7 @@ def test_the_tasks_decide_which_sandbox_program_is_needed(job, tmp_path, monkeyp
 
 
 def test_the_programs_are_those_that_the_sandboxes_run():
-    from verl_ext.tasks.swe import backends
+    from verl_ext.tasks.swe.sandbox import backends
 
     assert {name: getattr(backends, name.capitalize()).program for name in PROGRAMS} == PROGRAMS
 

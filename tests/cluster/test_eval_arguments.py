@@ -6,10 +6,10 @@ import pytest
 from harness.checking import RECIPES, recipe
 from harness.settings import ACTOR, MODEL, ROLLOUT
 
-from verl_ext.analysis.eval_arguments import eval_arguments, one_config
 from verl_ext.cli import main
+from verl_ext.commands.eval.arguments import eval_arguments, one_config
 from verl_ext.errors import ExtError
-from verl_ext.integration.startup.check import examine
+from verl_ext.plugin.checks.examine import examine
 
 SUITE, OUT = Path("/suite.parquet"), Path("/out")
 
@@ -75,7 +75,7 @@ def test_shards_are_loaded_into_the_recipes_model(tmp_path):
 
 def test_flags_and_overrides_may_stand_anywhere(monkeypatch):
     calls = []
-    monkeypatch.setattr("verl_ext.analysis.evaluate.run_eval", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr("verl_ext.commands.eval.command.run_eval", lambda *arguments: calls.append(arguments))
     words = f"-cd {RECIPES} layout=fsdp model a.parquet {ROLLOUT}.n=2 -k 3 b.parquet --config-name=x ~{ACTOR}.y"
     assert main(["eval", *words.split()]) == 0
     overrides = [f"--config-dir={RECIPES}", "--config-name=x", "layout=fsdp", f"{ROLLOUT}.n=2", f"~{ACTOR}.y"]

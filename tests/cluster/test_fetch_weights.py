@@ -4,7 +4,7 @@ import pytest
 from harness.settings import MODEL, compose_config
 from huggingface_hub import constants
 
-from verl_ext.integration.startup.weights import fetch_weights
+from verl_ext.plugin.driver.downloads import fetch_weights
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"  # it is small, and has its weights in several formats
 

@@ -4,8 +4,8 @@ import pytest
 from harness.cuda.lab import CudaLab
 from harness.cuda.scenarios import OVERRIDES
 
-from verl_ext.integration.startup.check import examine
-from verl_ext.integration.startup.compose import compose
+from verl_ext.plugin.checks.examine import examine
+from verl_ext.plugin.compose import compose
 
 
 @pytest.mark.parametrize("name", ["megatron_async", "megatron_auto", "fsdp_thinned"])

@@ -14,8 +14,8 @@ from harness.cluster.hosts import wait_for
 from harness.lab import HERE, TRAINING, VALIDATION
 from harness.settings import ACTOR, MODEL, ROLLOUT
 
-from verl_ext.analysis.logs import read_metrics
 from verl_ext.cpu.launch import cpu_arguments, cpu_environment
+from verl_ext.io.logs import read_metrics
 from verl_ext.tasks import running_sums
 
 CONFIG = """
@@ -153,7 +153,7 @@ GATED_REWARD = """
 import time
 from pathlib import Path
 
-from verl_ext.analysis.logs import read_metrics
+from verl_ext.io.logs import read_metrics
 from verl_ext.tasks import running_sums
 
 FOLDER = Path(__file__).parent

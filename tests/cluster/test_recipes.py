@@ -11,11 +11,11 @@ from omegaconf import OmegaConf
 
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import ExtConfig, parse_config
-from verl_ext.core.economy.auto import Auto
+from verl_ext.core.auto import Auto
 from verl_ext.errors import ExtError
-from verl_ext.integration.settings import RESOLVER, read_ext
-from verl_ext.integration.startup.compose import compose
-from verl_ext.integration.startup.nodes import compare_versions
+from verl_ext.plugin.checks.nodes import compare_versions
+from verl_ext.plugin.compose import compose
+from verl_ext.plugin.settings import RESOLVER, read_ext
 
 FOLDER = checking.RECIPES
 RECIPES = sorted(path.stem for path in FOLDER.glob("*.yaml"))

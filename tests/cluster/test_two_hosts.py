@@ -22,8 +22,8 @@ from huggingface_hub import snapshot_download
 from trainer import test_gradients, test_replay
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from verl_ext.analysis.logs import read_metrics
-from verl_ext.data.prepare import Options, prepare
+from verl_ext.commands.prepare.command import Options, prepare
+from verl_ext.io.logs import read_metrics
 from verl_ext.overrides import quote
 from verl_ext.tasks import running_sums
 

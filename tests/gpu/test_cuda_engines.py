@@ -17,8 +17,8 @@ from harness.settings import ACTOR, compose_config
 from harness.updates import MODES, every_draw
 from trainer.test_megatron import DRAWS, FIELDS, with_junk, with_shifted_mask
 
-from verl_ext.integration.workers.loss import REPLAYED_UIDS
-from verl_ext.integration.workers.weights import THINNING
+from verl_ext.plugin.workers.loss import REPLAYED_UIDS
+from verl_ext.plugin.workers.row_weights import THINNING
 
 TOLERANCES = {"float32": 1e-5, "bfloat16": 3e-2}
 CONTROL = 0.1

@@ -93,7 +93,7 @@ def run_rank(folder, name, layout, rank, job):
     from verl.workers.config import HFModelConfig
     from verl.workers.utils.losses import ppo_loss
 
-    from verl_ext.integration.workers.loss import ClipRule, wrapped_loss
+    from verl_ext.plugin.workers.loss import ClipRule, wrapped_loss
 
     store = torch.distributed.FileStore(str(folder / f"{name}.store"), layout["ranks"])
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=layout["ranks"])

@@ -7,7 +7,7 @@ from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
 from harness import user_code
 from harness.probe import current_step, record
 from verl_ext.errors import ExtError
-from verl_ext.integration.startup.admission import admit
+from verl_ext.plugin.checkpoint.admission import admit
 
 
 def reward(data_source, solution_str, ground_truth, extra_info):

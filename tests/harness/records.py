@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from harness.settings import compose_config
-from verl_ext.analysis.logs import read_metrics
+from verl_ext.io.logs import read_metrics
 
 QUESTION_TOKENS = 14  # every problem, with the chat template
 

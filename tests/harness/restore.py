@@ -8,15 +8,15 @@ import ray
 import transfer_queue as tq
 
 from harness.settings import ROLLOUT, compose_config
+from verl_ext.commands.demo.model import byte_tokenizer
 from verl_ext.core.step import TrainingStep
-from verl_ext.demo.model import byte_tokenizer
-from verl_ext.integration.driver import storage
-from verl_ext.integration.driver.checkpoint import Checkpointer
-from verl_ext.integration.driver.prompts import next_batch, with_prefixes
-from verl_ext.integration.driver.store import QueueStore
-from verl_ext.integration.rows import to_rows
-from verl_ext.integration.settings import read_ext
-from verl_ext.integration.startup.preflight import step_setup
+from verl_ext.plugin import transfer
+from verl_ext.plugin.checkpoint.checkpointer import Checkpointer
+from verl_ext.plugin.checks.preflight import step_setup
+from verl_ext.plugin.driver.prompts import next_batch, with_prefixes
+from verl_ext.plugin.driver.queue_store import QueueStore
+from verl_ext.plugin.rows import to_rows
+from verl_ext.plugin.settings import read_ext
 
 COLUMNS = ["data_source", "prompt", "reward_model", "extra_info", "raw_prompt", "dummy_tensor", "index"]
 COLUMNS += ["tools_kwargs", "interaction_kwargs"]
@@ -32,7 +32,7 @@ def main(checkpoint):
     with Checkpointer(config, byte_tokenizer(), step).loading([dict.fromkeys(COLUMNS)]):
         pass
     found = {name: part.state_dict() for name, part in step.parts.items()}
-    found["stored_keys"] = sorted(storage.tags_by_key())
+    found["stored_keys"] = sorted(transfer.tags_by_key())
     found["advantages"] = [total / tokens for total, tokens in store.advantages(step.pool.keys())]
 
     some_row = step.scheduler.waiting[0].prompt.row

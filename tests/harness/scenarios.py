@@ -11,7 +11,7 @@ import pytest
 from harness import repos
 from harness.lab import HERE, TRAINING
 from harness.settings import ACTOR, MODEL, ROLLOUT
-from verl_ext.data.prepare import Options, prepare
+from verl_ext.commands.prepare.command import Options, prepare
 from verl_ext.tasks.running_sums import solve
 
 RELEASE = HERE.parent / "fixtures" / "release_4585b63.tar.xz"

@@ -13,8 +13,8 @@ from verl_ext.core.records import Advantage, Episode, Row, Setup
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore, StoredRow
 from verl_ext.core.update.layout import Grid
-from verl_ext.integration.driver.updates import worker_settings
-from verl_ext.integration.workers.loss import ClipRule, wrapped_loss
+from verl_ext.plugin.driver.updates import worker_settings
+from verl_ext.plugin.workers.loss import ClipRule, wrapped_loss
 
 MODES = ["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 

@@ -18,7 +18,7 @@ from learning.words import Words, is_right
 from transformers import AutoModelForCausalLM
 
 from verl_ext.choices import configure
-from verl_ext.core.economy.auto import Auto
+from verl_ext.core.auto import Auto
 from verl_ext.core.prefix.cuts import Prefix
 
 

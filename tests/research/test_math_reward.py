@@ -11,10 +11,11 @@ import numpy
 import psutil
 import pytest
 
-from verl_ext.tasks import math_grader, math_reward
+from verl_ext.tasks import math_reward
+from verl_ext.tasks.math import grader
+from verl_ext.tasks.math.text import GENERATION
 from verl_ext.tasks.math_gold import all_of, any_of
 from verl_ext.tasks.math_reward import compute_score, matches_itself
-from verl_ext.tasks.math_text import GENERATION
 
 GSM8K = Path(__file__).parents[3] / "shared" / "data" / "gsm8k"
 
@@ -117,8 +118,8 @@ def test_a_busy_child_dies_with_its_killed_owner():
 def test_a_childs_memory_is_limited_and_one_that_is_half_full_is_replaced():
     assert compute_score("math", "\\boxed{1}", "1")["acc"] == 1
     child = psutil.Process(math_reward._idle.queue[-1].process.pid)
-    assert child.rlimit(psutil.RLIMIT_AS) == (math_grader.MEMORY, math_grader.MEMORY)
-    child.rlimit(psutil.RLIMIT_AS, (math_grader.MEMORY // 2,) * 2)  # as if its caches had taken the other half
+    assert child.rlimit(psutil.RLIMIT_AS) == (grader.MEMORY, grader.MEMORY)
+    child.rlimit(psutil.RLIMIT_AS, (grader.MEMORY // 2,) * 2)  # as if its caches had taken the other half
     assert compute_score("math", "\\boxed{1}", "1") == {"score": 0, "acc": 0, "grader_error": 1}
     assert compute_score("math", "\\boxed{1}", "1")["acc"] == 1
 

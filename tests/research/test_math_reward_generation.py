@@ -10,10 +10,10 @@ import torch
 from harness.settings import MODEL, ROLLOUT, compose_config
 from transformers import GenerationConfig, Qwen3Config
 
-from verl_ext.demo.model import byte_tokenizer
-from verl_ext.integration.workers.generation import GenerationReader, telling_generation
+from verl_ext.commands.demo.model import byte_tokenizer
+from verl_ext.plugin.workers.generation import GenerationReader, telling_generation
 from verl_ext.tasks import math_reward
-from verl_ext.tasks.math_text import GENERATION
+from verl_ext.tasks.math.text import GENERATION
 
 OTHER_STOP, STOP, WORD = 0, 2, 70
 

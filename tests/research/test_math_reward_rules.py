@@ -2,7 +2,7 @@
 
 import pytest
 
-from verl_ext.tasks.math_grader import is_correct
+from verl_ext.tasks.math.grader import is_correct
 
 # kind: [(gold, answers that are right, answers that are wrong)]
 ANSWERS = {

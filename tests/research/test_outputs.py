@@ -6,8 +6,8 @@ import stat
 
 import pytest
 
-from verl_ext.atomic import write_atomically
 from verl_ext.cli import main
+from verl_ext.io.atomic import write_atomically
 from verl_ext.tasks import running_sums
 
 

@@ -10,8 +10,8 @@ import pyarrow.parquet
 import pytest
 
 from verl_ext.cli import main
-from verl_ext.data import formats
-from verl_ext.data.math_rows import INSTRUCTION
+from verl_ext.commands.prepare.math_rows import INSTRUCTION
+from verl_ext.io import formats
 
 PROBLEM = "What is 5 times 5?"
 ROWS = [("What is 1,000 + 1; say?", "1001"), ('Two lines,\n"quoted", é', "\\frac{1}{2}"), (PROBLEM, "25")]
@@ -20,7 +20,7 @@ ROWS = [("What is 1,000 + 1; say?", "1001"), ('Two lines,\n"quoted", é', "\\fra
 @pytest.fixture(autouse=True)
 def no_formula_is_graded(monkeypatch):
     """Starting the grader takes seconds; test_prepare_rows.py tests that check."""
-    monkeypatch.setattr("verl_ext.data.summary.find_spec", lambda name: None)
+    monkeypatch.setattr("verl_ext.commands.prepare.summary.find_spec", lambda name: None)
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pyarrow.parquet
 import pytest
 
-from verl_ext.data import summary
-from verl_ext.data.instructions import CHOICE_INSTRUCTION, INSTRUCTION
-from verl_ext.data.prepare import Options, prepare
+from verl_ext.commands.prepare import summary
+from verl_ext.commands.prepare.command import Options, prepare
+from verl_ext.commands.prepare.instructions import CHOICE_INSTRUCTION, INSTRUCTION
 from verl_ext.errors import ExtError
 from verl_ext.tasks.math_gold import any_of
 
@@ -311,7 +311,7 @@ def test_other_columns_reach_the_reward_through_verls_dataset_from_files_that_di
     from omegaconf import OmegaConf
     from verl.utils.dataset.rl_dataset import RLHFDataset
 
-    monkeypatch.setattr("verl_ext.data.prepare._BATCH_ROWS", 1)  # so that "tags" appears after a batch was written
+    monkeypatch.setattr("verl_ext.commands.prepare.command._BATCH_ROWS", 1)  # so "tags" appears in a later batch
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     row = {"problem": PROBLEM, "answer": 5}
     files = [

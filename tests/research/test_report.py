@@ -3,15 +3,15 @@ from html.parser import HTMLParser
 
 import pytest
 
-from verl_ext.analysis.advice import warnings_for
-from verl_ext.analysis.arms import load_arms
-from verl_ext.analysis.comparison import table
-from verl_ext.analysis.evaluate import summarise
-from verl_ext.analysis.logs import read_metrics
-from verl_ext.analysis.report import write_report
-from verl_ext.analysis.scores import AesWeights, aes, mean_with_interval, pass_at_k
 from verl_ext.cli import main
+from verl_ext.commands.eval.command import summarise
+from verl_ext.commands.report.advice import warnings_for
+from verl_ext.commands.report.arms import load_arms
+from verl_ext.commands.report.command import write_report
+from verl_ext.commands.report.comparison import table
+from verl_ext.commands.report.scores import AesWeights, aes, mean_with_interval, pass_at_k
 from verl_ext.errors import ExtError
+from verl_ext.io.logs import read_metrics
 
 
 def record(step, accuracy=None, length=100, benchmark="a", validated=100, **extra):

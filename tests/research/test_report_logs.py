@@ -10,10 +10,10 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from wandb.proto.wandb_internal_pb2 import Record
 
-from verl_ext.analysis.arms import default_baseline, load_arms
-from verl_ext.analysis.logs import find_runs, read_metrics, series
 from verl_ext.cli import main
+from verl_ext.commands.report.arms import default_baseline, load_arms
 from verl_ext.errors import ExtError
+from verl_ext.io.logs import find_runs, read_metrics, series
 
 SCORE = "val-core/a/acc/mean@1"
 

@@ -3,8 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from verl_ext.analysis.curves import crossing, smooth, target_of
-from verl_ext.analysis.verdict import describe_baseline, judge
+from verl_ext.commands.report.curves import crossing, smooth, target_of
+from verl_ext.commands.report.verdict import describe_baseline, judge
 
 SCORE = "val-core/a/acc/mean@1"
 

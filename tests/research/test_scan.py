@@ -12,9 +12,9 @@ from collections import Counter
 import pyarrow.parquet
 import pytest
 
-from verl_ext.analysis.forecast.groups import DumpedGroup, Outcome
-from verl_ext.analysis.forecast.play import MOST_ROLLOUTS, PromptSample
 from verl_ext.cli import main
+from verl_ext.commands.scan.groups import DumpedGroup, Outcome
+from verl_ext.commands.scan.play import MOST_ROLLOUTS, PromptSample
 from verl_ext.core.prompts.keys import prompt_key
 from verl_ext.core.prompts.results import from_lines
 from verl_ext.overrides import quote

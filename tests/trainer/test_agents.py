@@ -6,7 +6,7 @@ import re
 import pytest
 from harness.records import episodes_by_prompt, passed
 
-from verl_ext.demo.model import byte_tokenizer
+from verl_ext.commands.demo.model import byte_tokenizer
 
 TURNS = 5
 

@@ -9,15 +9,15 @@ import pytest
 from harness.records import episodes_by_prompt, identity, passed
 from transformers import AutoTokenizer
 
-from verl_ext.analysis import spending
-from verl_ext.analysis.arms import load_arms
-from verl_ext.analysis.comparison import table
-from verl_ext.analysis.logs import read_metrics
-from verl_ext.analysis.scores import AesWeights
 from verl_ext.cli import main
+from verl_ext.commands.report import spending
+from verl_ext.commands.report.arms import load_arms
+from verl_ext.commands.report.comparison import table
+from verl_ext.commands.report.scores import AesWeights
 from verl_ext.core.prompts.keys import prompt_key
 from verl_ext.core.prompts.results import from_lines
-from verl_ext.integration.startup.forecast import row_bytes
+from verl_ext.io.logs import read_metrics
+from verl_ext.plugin.checks.forecast import row_bytes
 
 DUMPED = ["one_rank", "thinned", "disabled", "colocate_async", "faults", "several_outputs", "agents", "auto_async"]
 

@@ -7,9 +7,9 @@ import pytest
 from harness.checking import ray_cluster
 from harness.settings import MODEL, ROLLOUT
 
-from verl_ext.analysis.logs import read_metrics
 from verl_ext.core.scores import scores as validation_scores
 from verl_ext.cpu.launch import cpu_arguments
+from verl_ext.io.logs import read_metrics
 from verl_ext.tasks import running_sums
 
 PROBLEMS = {"first": 6, "it's second": 10, "no acc": 5, "signed": 4, "broken": 1}

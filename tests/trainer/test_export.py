@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from verl_ext.cli import main
-from verl_ext.integration.startup.run_record import RECORD, read_record
+from verl_ext.plugin.checkpoint.run_record import RECORD, read_record
 
 
 @pytest.fixture

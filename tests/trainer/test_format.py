@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 from harness.settings import ROLLOUT, compose_config
 
+from verl_ext.commands.demo.model import byte_tokenizer
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore
 from verl_ext.cpu.launch import cpu_environment
-from verl_ext.demo.model import byte_tokenizer
 from verl_ext.errors import ExtError
-from verl_ext.integration.driver.checkpoint import Checkpointer
-from verl_ext.integration.driver.formats import upgrade
-from verl_ext.integration.driver.state_files import read_state, writing_state
-from verl_ext.integration.startup import preflight
+from verl_ext.plugin.checkpoint.checkpointer import Checkpointer
+from verl_ext.plugin.checkpoint.migrations import upgrade
+from verl_ext.plugin.checkpoint.state_files import read_state, writing_state
+from verl_ext.plugin.checks import preflight
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format_1.tar.xz"
 

@@ -9,12 +9,12 @@ from harness.records import identity, question
 from harness.scenarios import OFFLINE_WANDB, ONE_RANK
 from harness.settings import ACTOR
 
-from verl_ext.analysis import curves
-from verl_ext.analysis.logs import read_metrics
-from verl_ext.integration.export import export
-from verl_ext.integration.startup.folder_lock import LOCK
-from verl_ext.integration.startup.resume import describe_start
-from verl_ext.integration.startup.run_record import read_record
+from verl_ext.commands.report import curves
+from verl_ext.io.logs import read_metrics
+from verl_ext.plugin.checkpoint.export import export
+from verl_ext.plugin.checkpoint.folder_lock import LOCK
+from verl_ext.plugin.checkpoint.resume import describe_start
+from verl_ext.plugin.checkpoint.run_record import read_record
 
 
 def content(row):

@@ -6,7 +6,7 @@ import torch
 from harness.lab import VALIDATION
 from harness.records import question
 
-from verl_ext.integration.workers.grades import GRADE
+from verl_ext.plugin.workers.grades import GRADE
 
 
 def test_with_both_methods_disabled_batches_loss_and_weights_are_stocks(runs):

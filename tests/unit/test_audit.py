@@ -4,7 +4,7 @@ import pytest
 import torch
 from verl.utils import tensordict_utils as tu
 
-from verl_ext.integration.workers.audit import AuditError, audit_rows, checksum
+from verl_ext.plugin.workers.audit import AuditError, audit_rows, checksum
 
 
 def audit(loss_mask=(0, 0, 1), loss_from=3, advantage=1.0):

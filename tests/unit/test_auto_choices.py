@@ -7,12 +7,12 @@ import pytest
 from harness.settings import ACTOR, ROLLOUT, compose_config
 
 from verl_ext.choices import configure
-from verl_ext.core.economy.auto import LEAST_STEPS_BETWEEN, MEASURE_EVERY, Auto, Seconds
-from verl_ext.core.economy.price import Tokens, price
+from verl_ext.core.auto import LEAST_STEPS_BETWEEN, MEASURE_EVERY, Auto, Seconds
+from verl_ext.core.price import Tokens, price
 from verl_ext.errors import ExtError
-from verl_ext.integration.driver.timers import read_seconds
-from verl_ext.integration.startup import preflight
-from verl_ext.integration.startup.cautions import cautions
+from verl_ext.plugin.checks import preflight
+from verl_ext.plugin.checks.cautions import cautions
+from verl_ext.plugin.driver.timers import read_seconds
 
 STOCK = Tokens(80, 100, 100)
 SOUND = ["+ext=auto", "algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=8"]

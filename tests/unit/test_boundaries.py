@@ -15,8 +15,8 @@ from verl_ext.overrides import quote
     [
         ("verl_ext.core.step, verl_ext.choices", "verl ray torch"),
         ("verl_ext.cli", "verl torch numpy pydantic"),
-        ("verl_ext.integration.plugin", "verl torch"),
-        ("verl_ext.integration.driver.extension, verl_ext.integration.startup.check", "verl_ext.cpu"),
+        ("verl_ext.plugin.entry", "verl torch"),
+        ("verl_ext.plugin.driver.extension, verl_ext.plugin.checks.examine", "verl_ext.cpu"),
     ],
 )
 @pytest.mark.not_quick

@@ -4,7 +4,7 @@ from harness.settings import ROLLOUT, compose_config
 from omegaconf import OmegaConf
 
 from verl_ext.choices import CHOICES
-from verl_ext.integration.startup.cautions import cautions
+from verl_ext.plugin.checks.cautions import cautions
 
 OPO = {"algorithm.adv_estimator": "opo", "algorithm.rollout_correction.rollout_rs": "token_k1"}
 

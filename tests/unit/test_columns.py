@@ -1,5 +1,5 @@
 from verl_ext.core.records import Prompt
-from verl_ext.integration.driver.columns import refit
+from verl_ext.plugin.checkpoint.columns import refit
 
 WAITING = {uid: Prompt(uid, {"uid": uid, "raw_prompt": f"{uid}?", "level": 1}, 8) for uid in "ab"}
 

@@ -44,7 +44,7 @@ def test_seam_is_unchanged(name):
 def test_every_override_has_a_contract():
     from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
-    from verl_ext.integration.driver.extension import OVERRIDES
+    from verl_ext.plugin.driver.extension import OVERRIDES
 
     overrides = {
         name

@@ -81,8 +81,8 @@ def run_engine(folder):
 def main(folder):
     from transformers import Qwen3Config, Qwen3ForCausalLM
 
+    from verl_ext.commands.demo.model import byte_tokenizer
     from verl_ext.cpu import engine
-    from verl_ext.demo.model import byte_tokenizer
 
     torch.manual_seed(0)
     store = torch.distributed.FileStore(str(folder / "store"), 1)

@@ -7,7 +7,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from verl.trainer.ppo.utils import create_rl_sampler
 
 from verl_ext.errors import ExtError
-from verl_ext.integration.startup.data_position import require_steps_left, rows_read
+from verl_ext.plugin.checkpoint.data_position import require_steps_left, rows_read
 
 
 @pytest.mark.parametrize(("shuffle", "workers"), [(True, 0), (False, 0), (True, 1)])

@@ -10,8 +10,8 @@ from verl_ext.core.prefix.scheduler import Job
 from verl_ext.core.records import Setup
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore
-from verl_ext.integration.driver.prompts import next_batch, to_prompt, with_prefixes
-from verl_ext.integration.rows import to_rows
+from verl_ext.plugin.driver.prompts import next_batch, to_prompt, with_prefixes
+from verl_ext.plugin.rows import to_rows
 
 
 def row(name):

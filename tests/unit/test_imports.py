@@ -7,7 +7,7 @@ import grimp
 import pytest
 
 OURS = "verl_ext"
-KNOW_VERL = ("integration", "cpu")
+KNOW_VERL = ("plugin", "cpu")
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +45,10 @@ def test_only_two_folders_know_verl(graph, library):
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("integration", "cpu analysis demo cli"),
-        ("integration.workers", "integration.driver integration.startup"),
-        ("tasks", "integration cpu analysis demo"),
+        ("plugin", "cpu commands cli io.logs io.dumps"),
+        ("plugin.workers", "plugin.driver plugin.checks plugin.checkpoint"),
+        ("tasks", "plugin cpu commands"),
+        ("io", "plugin cpu commands tasks"),
     ],
 )
 def test_a_folder_does_not_import(graph, folder, forbidden):

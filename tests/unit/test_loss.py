@@ -10,9 +10,9 @@ from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 from verl.utils import tensordict_utils as tu
 from verl.utils.metric import Metric
 
-from verl_ext.integration.startup.loss_terms import ADVANTAGE_ONLY, SUMS_OVER_ROWS
-from verl_ext.integration.workers.loss import ClipRule, wrapped_loss
-from verl_ext.integration.workers.padding import without_empty_means
+from verl_ext.plugin.checks.loss_terms import ADVANTAGE_ONLY, SUMS_OVER_ROWS
+from verl_ext.plugin.workers.loss import ClipRule, wrapped_loss
+from verl_ext.plugin.workers.padding import without_empty_means
 
 
 @pytest.fixture(scope="module")

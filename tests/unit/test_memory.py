@@ -21,9 +21,9 @@ from verl_ext.core.prompts.queue import PromptQueue
 from verl_ext.core.prompts.results import Result, Results
 from verl_ext.core.records import Episode, Group, Prompt, Request, Row, Setup
 from verl_ext.errors import ExtError
-from verl_ext.integration.startup.memory_file import read_results, read_seed, write_results
-from verl_ext.integration.workers.grades import latest_score
-from verl_ext.integration.workers.pilots import PILOT, piloting
+from verl_ext.io.memory_file import read_results, read_seed, write_results
+from verl_ext.plugin.workers.grades import latest_score
+from verl_ext.plugin.workers.pilots import PILOT, piloting
 
 PASS_COUNTS = Path(__file__).parents[3] / "shared" / "data" / "pass-counts" / "passes.jsonl"
 KEY, OTHER = (prompt_key({"raw_prompt": text}) for text in "ab")

@@ -13,8 +13,8 @@ from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore
 from verl_ext.core.update.layout import Grid
-from verl_ext.integration.driver.passes import correct_rows, rows_to_pass
-from verl_ext.integration.startup import preflight
+from verl_ext.plugin.checks import preflight
+from verl_ext.plugin.driver.passes import correct_rows, rows_to_pass
 
 REJECTING = [f"algorithm.rollout_correction.{each}" for each in ("rollout_rs=token_k1", "rollout_rs_threshold=0.7_1.4")]
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from verl_ext.config import ReplayConfig
 from verl_ext.core.records import Rollout
-from verl_ext.core.update.pool import RolloutPool
+from verl_ext.core.replay.pool import RolloutPool
 
 
 def make_pool(seed=0, **settings):

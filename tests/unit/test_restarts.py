@@ -7,11 +7,11 @@ import pytest
 from harness.settings import compose_config
 from omegaconf import OmegaConf
 
-from verl_ext.analysis import curves
-from verl_ext.integration.driver.history import History
-from verl_ext.integration.driver.rotation import limits_of, rotate
-from verl_ext.integration.startup.resume import MARKER
-from verl_ext.integration.startup.run_record import RECORD, best_checkpoint
+from verl_ext.commands.report import curves
+from verl_ext.plugin.checkpoint.history import History
+from verl_ext.plugin.checkpoint.resume import MARKER
+from verl_ext.plugin.checkpoint.rotation import limits_of, rotate
+from verl_ext.plugin.checkpoint.run_record import RECORD, best_checkpoint
 
 FSDP = ["actor/model_world_size_1_rank_0.pt", "actor/huggingface/config.json", "actor/optim_world_size_1_rank_0.pt"]
 MEGATRON = [

@@ -7,10 +7,10 @@ from harness.settings import ACTOR, MODEL, ROLLOUT, compose_config
 from omegaconf import OmegaConf
 
 from verl_ext.errors import ExtError
-from verl_ext.integration.startup.admission import admit
-from verl_ext.integration.startup.resume import MARKER, describe_start
-from verl_ext.integration.startup.run_record import RECORD, RunRecord
-from verl_ext.integration.startup.run_settings import settings_of
+from verl_ext.plugin.checkpoint.admission import admit
+from verl_ext.plugin.checkpoint.resume import MARKER, describe_start
+from verl_ext.plugin.checkpoint.run_record import RECORD, RunRecord
+from verl_ext.plugin.checkpoint.run_settings import settings_of
 
 KWARGS = "reward.custom_reward_function.reward_kwargs"
 

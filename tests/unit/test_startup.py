@@ -9,10 +9,10 @@ import sys
 import pytest
 from harness.settings import ACTOR, ROLLOUT, compose_config
 
+from verl_ext.commands.launcher import start
 from verl_ext.config import defaults_by_key
 from verl_ext.errors import ExtError
-from verl_ext.integration.startup import preflight
-from verl_ext.launcher import start
+from verl_ext.plugin.checks import preflight
 
 SOUND = ["algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=8"]
 BYPASS = f"{ACTOR}.policy_loss.loss_mode=bypass_mode +{ACTOR}.policy_loss.rollout_correction.loss_type=reinforce"

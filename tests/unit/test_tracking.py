@@ -7,8 +7,8 @@ import pytest
 from harness.scenarios import OFFLINE_WANDB
 from verl.utils.tracking import Tracking
 
-from verl_ext.analysis.logs import read_metrics
-from verl_ext.integration.driver.tracking import continuing
+from verl_ext.io.logs import read_metrics
+from verl_ext.plugin.driver.tracking import continuing
 
 SCORE = "val-core/aime/acc/mean@1"
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from verl_ext.config import ExtConfig
-from verl_ext.core.economy.auto import Auto, Seconds
-from verl_ext.core.economy.price import Tokens, count_tokens
+from verl_ext.core.auto import Auto, Seconds
 from verl_ext.core.prefix.scheduler import PrefixScheduler
+from verl_ext.core.price import Tokens, count_tokens
 from verl_ext.core.prompts.memory import PromptMemory
 from verl_ext.core.prompts.queue import PromptQueue
 from verl_ext.core.records import (
@@ -23,11 +23,11 @@ from verl_ext.core.records import (
     UpdatePlan,
     Work,
 )
+from verl_ext.core.replay.pool import RolloutPool
 from verl_ext.core.stateful import Stateful
 from verl_ext.core.store import RowStore
 from verl_ext.core.update.layout import Grid
 from verl_ext.core.update.plan import lay_out, measure
-from verl_ext.core.update.pool import RolloutPool
 from verl_ext.core.update.selection import select
 
 

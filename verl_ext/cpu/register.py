@@ -35,7 +35,7 @@ def _register_replica(module: ModuleType) -> None:
 
 @when_imported("verl.checkpoint_engine")
 def _register_weight_transport(_: ModuleType) -> None:
-    importlib.import_module("verl_ext.cpu.weights")
+    importlib.import_module("verl_ext.cpu.weight_sync")
 
 
 @when_imported("verl.trainer.ppo.v1.replay_buffer")

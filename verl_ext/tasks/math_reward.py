@@ -17,8 +17,8 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
+from verl_ext.tasks.math.text import GENERATION
 from verl_ext.tasks.math_gold import alternatives
-from verl_ext.tasks.math_text import GENERATION
 
 if find_spec("math_verify") is None:
     raise ImportError("The math reward needs the extra 'math'. In a checkout, run: pip install '.[math]'")
@@ -34,7 +34,7 @@ class _Grader:
     def __init__(self) -> None:
         watched, lifeline = os.pipe()
         weakref.finalize(self, os.close, lifeline)
-        command = [sys.executable, "-m", "verl_ext.tasks.math_grader"]
+        command = [sys.executable, "-m", "verl_ext.tasks.math.grader"]
         self.process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[watched])
         # When our end of the pipe closes, the kernel ends the child with SIGIO, even in the middle of C code.
         fcntl.fcntl(watched, fcntl.F_SETOWN, self.process.pid)

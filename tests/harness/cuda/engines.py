@@ -84,7 +84,7 @@ def main(folder, name):
     from verl.utils.device import get_nccl_backend
     from verl.workers.utils.losses import ppo_loss
 
-    from verl_ext.integration.workers.loss import ClipRule, wrapped_loss
+    from verl_ext.plugin.workers.loss import ClipRule, wrapped_loss
 
     kind, job = ENGINES[name], torch.load(folder / "job.pt", weights_only=False)
     store = torch.distributed.FileStore(str(folder / f"{name}.store"), 1)

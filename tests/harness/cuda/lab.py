@@ -8,8 +8,8 @@ from omegaconf import OmegaConf
 
 from harness.lab import HERE, TRAINING, VALIDATION, Lab, kill_tree
 from harness.settings import ACTOR, MODEL, ROLLOUT
+from verl_ext.commands.launcher import MAIN_PPO
 from verl_ext.cpu.launch import cpu_environment
-from verl_ext.launcher import MAIN_PPO
 from verl_ext.tasks import running_sums
 
 ROOT = HERE.parents[1]

@@ -4,7 +4,7 @@ import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from harness import reference
-from verl_ext.demo.model import byte_tokenizer
+from verl_ext.commands.demo.model import byte_tokenizer
 
 PROMPT_TOKENS = 9
 # On both sides of each of PPO's bounds (0.8, 1.2 and 3), and too far from them for bf16 to move a token across.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from verl_ext.core.economy.price import UPDATE_PASSES
+from verl_ext.core.price import UPDATE_PASSES
 from verl_ext.core.records import Group, Work
 
 PROBE_SHARE = 0.05

@@ -1,1 +1,1 @@
-"""Which rows an update trains on: selection, thinning, rollout replay (Yoo et al., arXiv 2606.04560) and layout."""
+"""Which rows an update trains on, and where each goes: selection, thinning and layout."""

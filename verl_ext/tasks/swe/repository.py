@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe.backends import Apptainer, Bubblewrap, Unisolated, new_sandbox
 from verl_ext.tasks.swe.errors import NodeFull, SandboxError, TaskError
-from verl_ext.tasks.swe.sandbox import Sandbox
-from verl_ext.tasks.swe.scratch import Scratch
+from verl_ext.tasks.swe.sandbox.backends import Apptainer, Bubblewrap, Unisolated, new_sandbox
+from verl_ext.tasks.swe.sandbox.base import Sandbox
+from verl_ext.tasks.swe.sandbox.scratch import Scratch
 from verl_ext.tasks.swe.task import WORKDIR, SweTask
 
 T = TypeVar("T")

@@ -3,9 +3,9 @@
 import shlex
 from typing import Any
 
-from verl_ext.tasks.swe.node import GB
 from verl_ext.tasks.swe.repository import read_bytes
-from verl_ext.tasks.swe.sandbox import Result, Sandbox
+from verl_ext.tasks.swe.sandbox.base import Result, Sandbox
+from verl_ext.tasks.swe.sandbox.node import GB
 
 _MAX_FILE_BYTES = 8 << 20
 

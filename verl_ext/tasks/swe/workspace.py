@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 from verl_ext.config import SweConfig
 from verl_ext.tasks.swe import repository, tools
-from verl_ext.tasks.swe.changes import Changes
 from verl_ext.tasks.swe.errors import NodeFull, SandboxError
-from verl_ext.tasks.swe.grading import Verdict, grade
-from verl_ext.tasks.swe.limits import with_room
+from verl_ext.tasks.swe.grading.changes import Changes
+from verl_ext.tasks.swe.grading.grade import Verdict, grade
 from verl_ext.tasks.swe.repository import Base
-from verl_ext.tasks.swe.sandbox import Sandbox
+from verl_ext.tasks.swe.sandbox.base import Sandbox
+from verl_ext.tasks.swe.sandbox.limits import with_room
 from verl_ext.tasks.swe.task import SweTask
 
 T = TypeVar("T")

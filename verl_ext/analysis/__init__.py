@@ -1,1 +1,0 @@
-"""``verl-ext eval``, ``report`` and ``scan``."""

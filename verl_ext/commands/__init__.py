@@ -1,0 +1,1 @@
+"""The subcommands of ``verl-ext``. A training job imports nothing from here."""

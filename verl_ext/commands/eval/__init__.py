@@ -1,0 +1,1 @@
+"""``verl-ext eval``: scores a model through verl's own validation."""

@@ -1,0 +1,305 @@
+"""Turns a source's rows into verl's, and accounts for every one."""
+
+import os
+import sqlite3
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from verl_ext.commands.prepare import golds, instructions, math_rows, overlap, summary, swe_rows, writer
+from verl_ext.commands.prepare.extra_info import other_columns
+from verl_ext.commands.prepare.ledger import Ledger
+from verl_ext.commands.prepare.multiple_choice import NUMBERINGS
+from verl_ext.errors import ExtError
+from verl_ext.io.cells import has_lost_backslash, is_blank
+from verl_ext.io.formats import MAX_ROW_CHARACTERS, TOO_LONG, Row, column_key, is_unicode
+from verl_ext.io.sources import EVERY_SPLIT, local_files, read_rows, source_name, split_of
+from verl_ext.tasks.math_gold import all_of, any_of
+from verl_ext.tasks.swe import SWE_AGENT_NAME
+
+_BATCH_ROWS, _BATCH_CHARACTERS = 2048, 8 << 20
+_LISTS = {"all": all_of, "any": any_of}
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Options:
+    source: str
+    out: Path
+    name: str | None = None
+    split: str | None = None
+    subset: str | None = None
+    problem_column: str | None = None
+    answer_column: str | None = None
+    instruction: str | None = None
+    overlap_with: Sequence[str] = field(default_factory=tuple)
+    keep_duplicates: bool = False
+    skip_bad_rows: bool = False
+    lists: str | None = None
+    """Whether a list of answers means "all" of them, or "any"."""
+    choice_numbers: str | None = None
+    """What a number means as the answer to a multiple-choice question: "from-0", "from-1" or "text"."""
+    drop_column: Sequence[str] = field(default_factory=tuple)
+    check_all_golds: bool = False
+
+
+@dataclass(slots=True)
+class _Example:
+    row: Row
+    problem: str
+    """Without any instruction."""
+    prompt: list[dict[str, str]]
+    gold: str
+    extra_info: dict[str, str]
+    source: str = ""
+    size: int = 0
+    is_task: bool = False
+
+
+def prepare(options: Options) -> str:
+    """Returns a report that accounts for every row."""
+    for flag, value, allowed in (
+        ("lists", options.lists, _LISTS),
+        ("choice-numbers", options.choice_numbers, NUMBERINGS),
+    ):
+        if value is not None and value not in allowed:
+            raise ExtError(f"--{flag} is {value!r}. Choose one of {', '.join(allowed)}.")
+    try:
+        with closing(Ledger()) as ledger:
+            return _Preparation(options, ledger).run()
+    except sqlite3.Error as error:
+        raise ExtError(f"Can't keep track of duplicates: {error}. Set TMPDIR to a folder with room.") from None
+
+
+def _batched(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        total += size(item)
+        if len(batch) == _BATCH_ROWS or total > _BATCH_CHARACTERS:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+class _Preparation:
+    def __init__(self, options: Options, ledger: Ledger) -> None:
+        self._options, self._ledger = options, ledger
+        self._problem_column = options.problem_column and column_key(options.problem_column)
+        self._answer_column = options.answer_column and column_key(options.answer_column)
+        self._dropped = {column_key(each) for each in options.drop_column}
+        self._name = source_name(options.source)
+        self._notes, self._gold_check = summary.Notes(), summary.GoldCheck(options.check_all_golds)
+        self._counts: Counter[str] = Counter()
+        self._overlaps: Counter[str] = Counter()
+        self._sources: Counter[str] = Counter()
+        self._splits: Counter[str] = Counter()
+        self._files: set[str] = set()
+        self._columns: dict[str, Any] = {}
+        self._unused_drops = set(self._dropped)
+        self._first: dict[str, Any] = {}
+
+    def run(self) -> str:
+        options = self._options
+        earlier_output = self._check_out()
+        others = {each: overlap.ProblemSet(_batched(self._problems_in(each), len)) for each in options.overlap_with}
+        examples = self._examples(self._rows(options.source, options.split, options.subset, earlier_output))
+        batches = (self._records(batch, others) for batch in _batched(examples, lambda each: each.size))
+        writer.write(batches, options.out, options.source)
+        return "\n".join(self._summary())
+
+    def _check_out(self) -> list[Path]:
+        """Refuses to overwrite an input. Returns the output of this same command, if the source's folder holds it."""
+        out, source = self._options.out, self._options.source
+        if os.path.isdir(out):
+            raise ExtError(f"--out {out} is a folder. Name a file.")
+        if not os.path.exists(out):
+            return []
+
+        def copies(name: str) -> list[Path]:
+            return [each for each in local_files(name) if os.path.exists(each) and each.samefile(out)]
+
+        same = copies(source)
+        is_other = any(map(copies, self._options.overlap_with))
+        if is_other or (same and (os.path.isfile(source) or not writer.was_made_from(out, source))):
+            raise ExtError(f"--out {out} is the input file, or one of them. Name another.")
+        return same
+
+    def _rows(self, source: str, split: str | None, subset: str | None, ignore: Sequence[Path] = ()) -> Iterable[Row]:
+        known = {*math_rows.PROBLEM_COLUMNS, *math_rows.ANSWER_COLUMNS, swe_rows.PROBLEM_COLUMN}
+        known.update(filter(None, (self._problem_column, self._answer_column)))
+        rows = read_rows(source, known, split, subset, self._notes.add, ignore)
+        return tqdm(rows, desc=Path(source).name, unit=" rows", delay=2, mininterval=1, leave=False, disable=None)
+
+    def _problems_in(self, source: str) -> Iterator[str]:
+        for row in self._rows(source, EVERY_SPLIT, None):
+            try:
+                if row.problem:
+                    raise ValueError(row.problem)
+                values = {name: value for name, value in row.values.items() if name not in self._dropped}
+                column = self._problem_column if self._problem_column in values else None
+                if swe_rows.PROBLEM_COLUMN in values and not column:
+                    yield swe_rows.find_statement(values)
+                else:
+                    yield math_rows.find_problem(values, column)
+            except ValueError as error:
+                if not self._options.skip_bad_rows:
+                    raise ExtError(f"{row.place}: {error}.") from None
+                self._notes.add("Bad rows that were not searched for overlap", f"{row.place}: {error}")
+
+    def _examples(self, rows: Iterable[Row]) -> Iterator[_Example]:
+        options, kinds = self._options, set()
+        for row in rows:
+            self._files.add(row.file)
+            try:
+                example = self._convert(row)
+            except (ValueError, RecursionError) as error:
+                message = f"{row.place}: {error}."
+                if not options.skip_bad_rows:
+                    advice = "Nothing was written. To leave such rows out, add --skip-bad-rows."
+                    raise ExtError(f"{message} {advice}") from None
+                tqdm.write(message, file=sys.stderr)
+                self._counts["bad rows"] += 1
+                continue
+            kinds.add(example.is_task)
+            if len(kinds) > 1:
+                raise ExtError(f"{options.source} mixes math problems and software tasks. Put them in separate files.")
+            context = example.extra_info["swe"] if example.is_task else example.prompt[:-1]
+            identity = f"{example.problem}\0{context}" if context else example.problem
+            if not self._ledger.is_new(identity, example.gold, example.source, row):
+                self._counts["duplicates"] += 1
+                if not options.keep_duplicates:
+                    continue
+            yield example
+
+    def _convert(self, row: Row) -> _Example:
+        if row.problem:
+            raise ValueError(row.problem)
+        if self._dropped:
+            self._unused_drops -= row.values.keys()
+            row.values = {name: value for name, value in row.values.items() if name not in self._dropped}
+        is_task = swe_rows.PROBLEM_COLUMN in row.values and not self._problem_column
+        example = self._task(row) if is_task else self._math(row)
+        own = row.values.get("data_source")
+        example.source = self._options.name or (self._name if is_blank(own) else str(own).strip())
+        text = example.source + example.gold
+        for message in example.prompt:
+            text += message["role"] + message["content"]
+        example.size = len(text) + sum(map(len, example.extra_info.values()))
+        if example.size > MAX_ROW_CHARACTERS:
+            raise ValueError(TOO_LONG)
+        if not is_unicode(text):
+            raise ValueError("has half of a character (a lone surrogate) in its prompt, answer or name")
+        return example
+
+    def _task(self, row: Row) -> _Example:
+        statement, task = swe_rows.find_statement(row.values), swe_rows.find_task(row.values)
+        for what, detail in swe_rows.doubts(row.values, task):
+            self._notes.add(what, f"{row.place}: {detail}")
+        instruction = swe_rows.INSTRUCTION if self._options.instruction is None else self._options.instruction
+        prompt = [{"role": "user", "content": f"{statement}\n\n{instruction}".strip()}]
+        return _Example(row, statement, prompt, "", {"swe": task.model_dump_json()}, is_task=True)
+
+    def _math(self, row: Row) -> _Example:
+        options, values, note = self._options, row.values, self._notes.add
+        question = math_rows.find_question(values, self._problem_column, keep_request=options.instruction == "")
+        if question.reply:
+            values = {"reply": question.reply, **values}
+        column, parts = math_rows.find_answer_parts(values, self._answer_column)
+        answer, lists = values[column], options.lists or "all"
+        if question.choices:
+            parts = [question.choices.letter(each, options.choice_numbers) for each in parts]
+        if len(parts) > 1 and not options.lists and golds.may_be_aliases(answer):
+            raise ExtError(
+                f"{row.place}: has several answers in {column} ({all_of(parts):.80}). Add --lists any if they are "
+                "aliases, of which a response gives one, or --lists all if it must give them all. Nothing was written."
+            )
+        gold = parts[0] if len(parts) == 1 else _LISTS[lists](parts)
+
+        if len(parts) > 1:
+            note(f'Golds that are lists, taken as "{lists} of these"', f"{row.place}: {gold:.80}")
+        elif isinstance(answer, str) and (doubt := golds.doubt(answer)):
+            note(doubt, f"{row.place}: {answer:.80}" + f" is {gold:.80}" * (gold != answer))
+        if has_lost_backslash(question.text):
+            note("Problems that lost a backslash, and have a control character in its place", row.place)
+        self._counts["requests"] += question.lost_request
+
+        used = [*question.columns] if options.name else [*question.columns, "data_source"]
+        if not golds.is_marked(answer):  # a worked solution says more than its gold
+            used.append(column)
+        extra = other_columns(values, used)
+        content = f"{question.text}\n\n{self._request(question, row)}".strip()
+        return _Example(row, question.text, [*question.earlier, {"role": "user", "content": content}], gold, extra)
+
+    def _request(self, question: math_rows.Question, row: Row) -> str:
+        """What follows the problem. By default that is nothing if the prompt asks for a form already."""
+        instruction = self._options.instruction
+        if instruction == "":
+            return ""
+        forms = [instructions.requested_form(question.text)]
+        if question.earlier:
+            forms += [instructions.requested_form(m["content"]) for m in question.earlier if m["role"] == "system"]
+        if instruction is not None:
+            if any(forms):
+                self._notes.add("Prompts with a request of their own for the answer's form, beside yours", row.place)
+            return instruction
+        if "other" in forms:
+            what = "Prompts that keep a request of their own for a form other than a box, which the reward must read"
+            self._notes.add(what, row.place)
+        if any(forms):
+            return "Answer with the letter of your choice." if question.choices else ""
+        return instructions.CHOICE_INSTRUCTION if question.choices else instructions.INSTRUCTION
+
+    def _records(self, batch: list[_Example], others: dict[str, overlap.ProblemSet]) -> list[dict[str, Any]]:
+        for problem in overlap.fingerprints([each.problem for each in batch]) if others else ():
+            self._overlaps.update(name for name, problems in others.items() if problem in problems)
+        self._sources.update(each.source for each in batch)
+        self._splits.update(filter(None, (split_of(each.row) or each.row.split for each in batch)))
+        records = []
+        for index, each in enumerate(batch, start=self._counts["written"]):
+            record = {
+                "data_source": each.source,
+                "prompt": each.prompt,
+                "reward_model": {"style": "rule", "ground_truth": each.gold},
+                "extra_info": {"index": index, **each.extra_info},
+            }
+            if each.is_task:
+                record["agent_name"] = SWE_AGENT_NAME
+            else:
+                self._gold_check.add(each.gold, each.row)
+                self._columns.update(each.extra_info)
+            records.append(record)
+        self._counts["written"] += len(batch)
+        self._first = self._first or records[0]
+        return records
+
+    def _summary(self) -> Iterator[str]:
+        options, counts = self._options, self._counts
+        yield f"Wrote {counts['written']:,} rows to {options.out}."
+        if len(self._files) > 1:
+            yield f"Read {len(self._files):,} files."
+        if counts["duplicates"]:
+            yield f"{'Kept' if options.keep_duplicates else 'Left out'} {counts['duplicates']:,} duplicates."
+        if counts["bad rows"]:
+            yield f"Left out {counts['bad rows']:,} bad rows."
+        yield from (f"{self._overlaps[other]:,} of them are also in {other}." for other in options.overlap_with)
+        yield from summary.listing("data_source", [f"{name} ({count:,})" for name, count in self._sources.items()])
+        if len(self._splits) > 1:
+            splits = [f"{name} ({count:,})" for name, count in self._splits.items()]
+            yield from summary.listing("The rows are of several splits", splits)
+        yield from summary.listing("In extra_info, as text", sorted(self._columns))
+        yield from summary.listing("--drop-column found no such column", sorted(self._unused_drops))
+        if counts["requests"]:
+            yield f"Removed the problem's own request for the answer's form from {counts['requests']:,} rows read."
+        for conflict in self._ledger.conflicts():
+            self._notes.add("Problems with conflicting golds, each of which was written", conflict)
+        yield from self._notes.lines()
+        yield from self._gold_check.lines()
+        yield from summary.first_row(self._first)

@@ -1,0 +1,1 @@
+"""``verl-ext report``: what runs cost, and whether an arm learned sooner."""

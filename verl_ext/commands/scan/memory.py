@@ -1,0 +1,140 @@
+"""Makes a file for ``ext.prompts.memory`` from dumps, which hold each prompt's text and not its key."""
+
+import unicodedata
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from verl_ext.commands.scan.groups import DumpedGroup, truth_text
+from verl_ext.config import PromptsConfig
+from verl_ext.core.prompts.keys import PromptKey, prompt_key
+from verl_ext.core.prompts.memory import PromptMemory
+from verl_ext.core.prompts.results import Result, to_lines
+from verl_ext.core.records import Episode, Group, Request, Row
+from verl_ext.errors import ExtError
+from verl_ext.io.dumps import DumpedRow
+from verl_ext.io.files import write_text
+from verl_ext.io.formats import read_file
+
+_LONGEST_ENDING, _MOST_OF_AN_EPOCH = 300, 0.9
+_MEDIA = ("images", "videos", "audios")
+
+
+class _Seen(NamedTuple):
+    backwards: str
+    """A dump's input, reversed, so that those which end alike sort together."""
+    truth: str
+    key: PromptKey
+
+
+class MemoryBuilder:
+    """A dump's input is a dataset row's messages inside a chat template. So it ends with the last message, and then
+    with some text that all inputs share."""
+
+    def __init__(self, out: Path, train_files: Sequence[Path], column: str, dumps: Sequence[Path]) -> None:
+        """Checks the files first, as the dumps may take minutes to read."""
+        if not train_files:
+            raise ExtError("--memory needs the run's --train-files, because a dump does not hold a prompt's key.")
+        if (
+            out.resolve() in {each.resolve() for each in train_files}
+            or out.resolve().parent == dumps[0].resolve().parent
+        ):
+            raise ExtError(f"--memory {out} is a training file, or lies among the dumps. Name another place.")
+        for path in train_files:
+            next(_rows([path], column), None)
+        self._out, self._train_files, self._column = out, train_files, column
+        self._memory = PromptMemory(PromptsConfig())
+        self._seen: dict[PromptKey, _Seen] = {}
+
+    def meet(self, key: PromptKey, row: DumpedRow) -> None:
+        if key not in self._seen:
+            self._seen[key] = _Seen(_backwards(row.input), truth_text(row.truth), key)
+
+    def observe(self, groups: Sequence[DumpedGroup]) -> None:
+        def group(dumped: DumpedGroup) -> Group:
+            episodes = [
+                Episode("", [Row("", 0, each.response_tokens)], dumped.step, each.score, each.passed)
+                for each in dumped.outcomes
+            ]
+            return Group(Request("", 0, len(episodes), key=dumped.key), episodes)
+
+        self._memory.observe([group(each) for each in groups if not each.is_prefixed])
+
+    def write(self, token_scale: float) -> Iterator[str]:
+        """Yields what to tell the user."""
+        out, train_files = self._out, self._train_files
+        matches, rows = self._match(train_files, self._column)
+        results: dict[PromptKey, Result] = {}
+        for dumped_key, keys in matches.items():
+            if result := self._memory.results.get(dumped_key):
+                results |= dict.fromkeys(keys, result._replace(tokens=result.tokens * token_scale))
+        if not results:
+            raise ExtError(
+                f"No prompt in the dumps is a row of {', '.join(map(str, train_files))}, so {out} is not written. "
+                "Name the run's data.train_files. Rows with images, video or audio can't be matched."
+            )
+        write_text(out, to_lines(results.items()))
+        yield f"Wrote the results of {len(results):,} of the {rows:,} training prompts to {out}."
+        if len(results) < _MOST_OF_AN_EPOCH * rows:
+            yield "  That is less than an epoch. The others will start as new prompts."
+        if unmatched := len(self._seen) - len(matches):
+            yield f"  Prompts of the dumps that match no row, and are left out: {unmatched:,}"
+
+    def _match(self, train_files: Sequence[Path], column: str) -> tuple[dict[PromptKey, set[PromptKey]], int]:
+        """By a dumped prompt's hash, the keys of the rows that explain the most of it; and the number of keys."""
+        inputs = sorted(self._seen.values())
+        first, last = inputs[0].backwards[:_LONGEST_ENDING], inputs[-1].backwards
+        endings = [first[:length] for length in range(len(first) + 1) if last.startswith(first[:length])]
+        best: dict[PromptKey, tuple[int, set[PromptKey]]] = {}
+        keys = set()
+        for values in _rows(train_files, column):
+            keys.add(key := prompt_key({**values, "raw_prompt": values[column]}))
+            texts = [_backwards(_text_of(message["content"])) for message in values[column]]
+            if any(values.get(name) for name in _MEDIA) or not texts[-1]:
+                continue
+            size, truth = sum(map(len, texts)), truth_text((values.get("reward_model") or {}).get("ground_truth"))
+            for place, ending in enumerate(endings):
+                found = [
+                    each
+                    for each in _starting_with(inputs, ending + texts[-1])
+                    if each.truth in (truth, "null") and all(text in each.backwards for text in texts[:-1])
+                ]
+                for each in found:
+                    if size > best.get(each.key, (0,))[0]:
+                        best[each.key] = size, set()
+                    if size == best[each.key][0]:
+                        best[each.key][1].add(key)
+                if found:
+                    endings.insert(0, endings.pop(place))  # the next row most likely has the same
+                    break
+        return {dumped_key: found for dumped_key, (_, found) in best.items()}, len(keys)
+
+
+def _rows(files: Sequence[Path], column: str) -> Iterator[dict[str, Any]]:
+    for path in files:
+        for row in read_file(path, [column], lambda what, where: None):
+            messages = row.values.get(column)
+            are_messages = isinstance(messages, list) and all(isinstance(m, dict) and "content" in m for m in messages)
+            if row.problem or not messages or not are_messages:
+                cause = row.problem or f"has no chat messages in {column!r}. Name their column with --prompt-column"
+                raise ExtError(f"{path}, {row.where}: {cause}.")
+            yield row.values
+
+
+def _starting_with(inputs: Sequence[_Seen], start: str) -> Iterator[_Seen]:
+    place = bisect_left(inputs, start, key=lambda each: each.backwards)
+    while place < len(inputs) and inputs[place].backwards.startswith(start):
+        yield inputs[place]
+        place += 1
+
+
+def _text_of(content: Any) -> str:
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content if isinstance(part, dict))
+    return str(content or "")
+
+
+def _backwards(text: str) -> str:
+    """Templates and tokenizers change white space and Unicode forms, so neither counts."""
+    return "".join(unicodedata.normalize("NFKC", text).split())[::-1]

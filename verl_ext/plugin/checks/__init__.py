@@ -1,0 +1,1 @@
+"""What a job is checked for before a model loads, at its start and by ``verl-ext check``."""

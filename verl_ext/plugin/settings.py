@@ -1,0 +1,31 @@
+"""Finds the plugin's settings in verl's config."""
+
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_ext.config import ExtConfig, parse_config
+from verl_ext.errors import ExtError
+
+RESOLVER = "verl_ext_must_be_installed_on_every_node"
+"""``ext.plugin`` calls this resolver, which exists only where verl has loaded the plugin. verl resolves the whole
+config before it builds a trainer, so on a node without the plugin the job fails, and the error quotes this name."""
+RECORDS_VARIABLE = "VERL_EXT_EVAL_RECORDS"
+"""Names the file in which a run writes down each validation problem's outcome, for ``verl-ext eval``."""
+
+
+def is_requested(config: DictConfig) -> bool:
+    """Whether the job's config speaks to this plugin, rightly or wrongly."""
+    section = config.get("ext")
+    if isinstance(section, DictConfig):
+        return not {"plugin", *ExtConfig.model_fields}.isdisjoint(section.keys())
+    return isinstance(section, str)
+
+
+def read_ext(config: DictConfig) -> ExtConfig:
+    section = config.get("ext")
+    if not isinstance(section, DictConfig) or "plugin" not in section:
+        raise ExtError("ext is set, but not through its config group. Add +ext=replay, +ext=prefix or +ext=both.")
+    values: Any = OmegaConf.to_container(section, resolve=True)
+    del values["plugin"]
+    return parse_config(values)

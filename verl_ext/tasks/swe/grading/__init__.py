@@ -1,0 +1,1 @@
+"""Whether an agent's changes solve its task."""

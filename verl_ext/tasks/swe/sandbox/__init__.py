@@ -1,0 +1,1 @@
+"""Where an agent's commands run, and the limits on them."""
