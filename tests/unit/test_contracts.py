@@ -4,16 +4,25 @@ After an upgrade, read the new code of each method named, mend our side, and pas
 """
 
 import ast
+import functools
 import hashlib
 import inspect
 import json
 import pkgutil
+import re
 import textwrap
 from pathlib import Path
 
 import pytest
 
+import verl_ext
+from verl_ext.plugin.compose import verl_folder
+
 FINGERPRINTS = json.loads((Path(__file__).parent / "contracts.json").read_text())
+NOT_VERLS_CODE = {
+    *("actor_rollout_wg", "fields", "reward_score", "values"),  # attributes that hold data
+    *("PPOTrainer.__new__", "open", "bfloat16", "forward", "log", "token_ids"),  # Python's, torch's, W&B's and our own
+}
 
 
 def fingerprint(name):
@@ -41,19 +50,76 @@ def test_seam_is_unchanged(name):
     assert fingerprint(name) == FINGERPRINTS[name], f"{name} has changed"
 
 
-def test_every_override_has_a_contract():
-    from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+def test_every_override_has_a_contract_in_each_of_verls_trainers():
+    from verl.trainer.ppo.v1.trainer_base import TRAINER_REGISTRY, PPOTrainer
 
     from verl_ext.plugin.driver.extension import OVERRIDES
 
-    overrides = {
-        name
-        for part in OVERRIDES
-        for name, value in vars(part).items()
-        if inspect.isfunction(value) and name in vars(PPOTrainer)
-    }
-    prefix = f"{PPOTrainer.__module__}:PPOTrainer."
-    assert overrides <= {name.removeprefix(prefix) for name in FINGERPRINTS}
+    ours = {name for part in OVERRIDES for name, value in vars(part).items() if inspect.isfunction(value)}
+    trainers = {each for mode in TRAINER_REGISTRY.values() for each in mode.__mro__ if issubclass(each, PPOTrainer)}
+    overridden = {f"{each.__module__}:{each.__name__}.{name}" for each in trainers for name in ours & vars(each).keys()}
+    assert overridden - FINGERPRINTS.keys() == set()
+
+
+@functools.cache
+def methods_of_verl():
+    sources = (path.read_text() for path in verl_folder().rglob("*.py"))
+    return {name for source in sources for name in re.findall(r"(?<!@property\n)    (?:async )?def (\w+)", source)}
+
+
+def patched_names(source):
+    """What a module replaces, by a helper of ``patching.py`` or wrapt's, or by assignment."""
+    tree = ast.parse(source)
+    strings, imported = {}, {"module"}  # as `when_imported` hands it over
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            imported |= {each.asname or each.name for each in node.names}
+        elif isinstance(node, ast.Assign):
+            names, values = (getattr(side, "elts", [side]) for side in (node.targets[0], node.value))
+            strings |= {ast.unparse(name): value for name, value in zip(names, values, strict=False)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call):
+            called = ast.unparse(node.func).rpartition(".")[2]
+            if called == "Proxy":
+                yield from (each.arg for each in node.keywords)
+            elif called in ("wrapping", "watching", "setattr", "wrap_function_wrapper"):
+                name = strings.get(ast.unparse(node.args[1]), node.args[1])
+                if ast.unparse(node.args[0]) != "owner":  # the helpers themselves
+                    yield name.value if isinstance(name, ast.Constant) else f"<{ast.unparse(node)}>"
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            root, _, path = ast.unparse(node).partition(".")
+            if root in imported or (root != "self" and path in methods_of_verl()):
+                yield path
+
+
+def without_contract(source):
+    paths = [f".{name.partition(':')[2]}." for name in FINGERPRINTS]
+    return {name for name in patched_names(source) if not any(f".{name}." in path for path in paths)}
+
+
+def test_every_patch_has_a_contract():
+    folder = Path(verl_ext.__file__).parent
+    sources = [path.read_text() for part in ("plugin", "cpu") for path in (folder / part).rglob("*.py")]
+    assert set().union(*map(without_contract, sources)) - NOT_VERLS_CODE == set()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "with wrapping(self.sampler, 'forgotten', f): pass",
+        "A, B = 'forgotten', 'fit'\nwatching(trainer_base, A), watching(trainer, B)",
+        "Proxy(workers, forgotten=f, update_actor=g)",
+        "@when_imported('verl.x')\ndef extend(module): module.forgotten = f",
+        "wrapt.wrap_function_wrapper(module, 'forgotten', f)",
+        "from verl.utils import tracking\ntracking.forgotten = f",
+    ],
+)
+def test_a_patch_without_a_contract_is_found(source):
+    assert without_contract(source) == {"forgotten"}
+
+
+def test_a_method_that_is_assigned_to_is_found():
+    assert without_contract("sampler._select_prompt_uids, sampler.count = f, 0") == {"_select_prompt_uids"}
 
 
 def test_a_changed_method_is_noticed(monkeypatch):
