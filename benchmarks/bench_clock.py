@@ -29,7 +29,7 @@ from verl_ext.overrides import quote
 TASK, SHARE = TASKS["sums"], 0.7
 WARM_UP, CALIBRATED, STEPS = 2, 10, 24
 """Stock GRPO's pace is adjusted between the first two of these steps. All arms are timed from the second on."""
-ARMS = {"grpo": ["+ext=none"], "auto": ["+ext=auto"], "auto with pilots": ["+ext=auto", "ext.prompts.pilot=4"]}
+ARMS = {"grpo": ["+ext=none"], "auto": ["+ext=auto"]}
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 Steps = list[dict[str, float]]
 

@@ -2,7 +2,7 @@
 
 python benchmarks/bench_cost.py                 # 4,096 rollouts a step, and a pool of 30,000
 python benchmarks/bench_cost.py --scale 0.1     # a tenth of each
-python benchmarks/bench_cost.py +ext=thin_gate_decay
+python benchmarks/bench_cost.py +ext=thin
 
 There is no model. verl's own step runs with the plugin's overrides, on made-up rows that another process stores, and
 the times are the plugin's own ``ext/time_s`` and the deletion with which verl ends a step, which takes the plugin's

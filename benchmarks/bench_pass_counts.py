@@ -1,6 +1,6 @@
 """Plays a real run's pass counts through the prompt memory, and says how much signal each rollout gives.
 
-python benchmarks/bench_pass_counts.py FILE [prompts.pilot=0 ...]
+python benchmarks/bench_pass_counts.py FILE [prompts.max_rest=4 ...]
 
 FILE has a JSON list on each line: one prompt's passes out of 8, epoch by epoch. docs/prompts.md names the source.
 """
@@ -16,7 +16,6 @@ from verl_ext.choices import configure
 from verl_ext.config import PromptsConfig
 from verl_ext.core.prompts.keys import prompt_key
 from verl_ext.core.prompts.memory import PromptMemory
-from verl_ext.core.prompts.pilots import ends_group
 from verl_ext.core.records import Episode, Group, Request, Row
 
 GROUP = 8
@@ -31,20 +30,18 @@ class Played(NamedTuple):
 
 
 def play(counts: np.ndarray, config: PromptsConfig, seed: int = 0) -> Played:
-    """A pilot is a random part of the recorded group. The file has no lengths, so all rollouts cost alike."""
+    """The file has no lengths, so all rollouts cost alike."""
     memory, rng = PromptMemory(config, seed), np.random.default_rng(seed)
     keys = [prompt_key({"raw_prompt": number}) for number in range(len(counts))]
     signal, rollouts, rests, longest = 0.0, 0, np.zeros(len(counts), int), 0
     for epoch in counts.T:
         rests += 1
         for number, (key, passes) in enumerate(zip(keys, epoch.tolist(), strict=True)):
-            if (admission := memory.admit(key, GROUP)) is None:
+            if not memory.admit(key):
                 continue
-            pilot = admission.pilot
             scores = rng.permutation(np.arange(GROUP) < passes).tolist()
-            scores = scores[:pilot] if pilot and ends_group(scores[:pilot]) else scores
             episodes = [Episode(key, [Row(key, 1, 1)], 0, float(each), each) for each in scores]
-            memory.observe([Group(Request(key, 0, GROUP, key=key, pilot=pilot), episodes)])
+            memory.observe([Group(Request(key, 0, GROUP, key=key), episodes)])
             signal += sum(scores) * (len(scores) - sum(scores)) / (len(scores) - 1)
             rollouts, rests[number] = rollouts + len(scores), 0
         longest = max(longest, int(rests.max()))

@@ -8,7 +8,7 @@
 #   generation             2 B x 14.8e9 / 2 in weights            14.8, and 41 for KV cache
 defaults:
   - ppo_trainer
-  - ext: ${verl_ext_default_choice:qwen3_14b_math} # auto, unless a run is to be resumed
+  - ext: auto
   - common: papers
   - task: math
   - layout: megatron

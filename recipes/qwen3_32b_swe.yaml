@@ -8,7 +8,7 @@
 #   generation             2 B x 32.8e9 / 4 in weights            16.4, and 40 for KV cache
 defaults:
   - ppo_trainer
-  - ext: ${verl_ext_default_choice:qwen3_32b_swe} # auto, unless a run is to be resumed
+  - ext: auto
   - common: papers
   - task: swe
   - layout: megatron

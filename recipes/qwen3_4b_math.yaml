@@ -8,7 +8,7 @@
 #   generation             2 B x 4.0e9 / 1 in weights              8.0, and 48 for KV cache
 defaults:
   - ppo_trainer
-  - ext: ${verl_ext_default_choice:qwen3_4b_math} # auto, unless a run is to be resumed
+  - ext: auto
   - common: papers
   - task: math
   - layout: megatron

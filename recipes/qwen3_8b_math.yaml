@@ -8,7 +8,7 @@
 #   generation             2 B x 8.2e9 / 1 in weights             16.4, and 40 for KV cache
 defaults:
   - ppo_trainer
-  - ext: ${verl_ext_default_choice:qwen3_8b_math} # auto, unless a run is to be resumed
+  - ext: auto
   - common: papers
   - task: math
   - layout: megatron

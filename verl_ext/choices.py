@@ -8,17 +8,16 @@ from verl_ext.config import AUTO, SWITCHES, ExtConfig, parse_config
 _REPLAY = {"replay.enable": True}
 _PREFIX = {"prefix.enable": True}
 _SKIP = {"skip_zero_advantage": True}
-_THIN = {**_SKIP, "majority_ratio": 1.0, "skip_unused_passes": True}
-_GATE = {**_PREFIX, "prefix.gate": True, "prefix.ema_alpha": 0.2, "prefix.cooldown_steps": 0}
-_LIGHT_REPLAY = {"replay.decay": 0.3, "replay.ratio": 0.25, "replay.priority_exponent": 2.0, "replay.warmup_steps": 0}
 
 CHOICES: dict[str, dict[str, Any]] = {
     "none": {},
+    "skip": {**_SKIP, "skip_unused_passes": True, "keep_denominator": True},
+    "auto": {**dict.fromkeys(SWITCHES, AUTO), "keep_denominator": True},
+    "thin": {**_SKIP, "skip_unused_passes": True, "majority_ratio": 1.0},
     "replay": _REPLAY,
     "prefix": _PREFIX,
     "both": _REPLAY | _PREFIX,
     # The papers' baselines and ablations.
-    "grpo": {},
     "naive_replay": {**_REPLAY, "replay.priority_exponent": 0, "replay.tau_max": None},
     "fixed_ratio": {**_PREFIX, "prefix.adaptive": False},
     "hard_only": {**_PREFIX, "prefix.sides": "hard"},
@@ -31,12 +30,6 @@ CHOICES: dict[str, dict[str, Any]] = {
         "prefix.easy_max_replayed_turns": 30,
         "prefix.ema_per": "step",
     },
-    # Our own.
-    # auto never switches replay on. These are its settings for a user who does.
-    "auto": {**dict.fromkeys(SWITCHES, AUTO), "keep_denominator": True, **_LIGHT_REPLAY, "replay.tau_max": 3},
-    "thin": _THIN,
-    "thin_gate": _THIN | _GATE,
-    "thin_gate_decay": _THIN | _GATE | _REPLAY | _LIGHT_REPLAY,
 }
 
 

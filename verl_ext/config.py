@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from verl_ext.errors import ExtError
 
@@ -29,7 +29,6 @@ class ReplayConfig(_Section):
     ratio: float = Field(default=0.5, gt=0, description="Rollouts drawn per fresh rollout with non-zero advantage.")
     tau_max: int | None = Field(default=10, ge=1, description="Oldest drawable age in steps; null for no limit.")
     priority_exponent: float = Field(default=0.5, ge=0, description="Power of the priority; 0 draws uniformly.")
-    decay: float = Field(default=1.0, gt=0, le=1, description="Factor on the priority per step of age and per draw.")
     warmup_steps: int = Field(default=20, ge=0, description="Steps in which the pool fills and nothing is drawn.")
     capacity: int = Field(default=30_000, ge=1, description="Most rows in the pool; the oldest leave first.")
     max_bytes: int | None = Field(
@@ -42,7 +41,6 @@ class PrefixConfig(_Section):
     sides: Literal["both", "hard", "easy"] = Field(default="both", description="Which skewed groups come back.")
     hard_below: float = Field(default=0.3, gt=0, le=0.5, description="A group with a lower pass rate is hard.")
     easy_above: float = Field(default=0.7, ge=0.5, lt=1, description="A group with a higher pass rate is easy.")
-    gate: bool = Field(default=False, description="Pause a bucket while it yields less signal than dataset prompts.")
     adaptive: bool = Field(default=True, description="Steer each bucket's ratio; false keeps `initial_ratio`.")
     target: float = Field(default=0.5, gt=0, lt=1, description="The pass rate that prefixed groups are steered to.")
     dead_zone: float = Field(default=0.03, ge=0, lt=0.5, description="No move while the EMA is this near the target.")
@@ -90,20 +88,12 @@ class PrefixConfig(_Section):
 
 class PromptsConfig(_Section):
     enable: bool = Field(default=False, description="Remember each prompt's results, and rest those without signal.")
-    pilot: int = Field(default=0, ge=0, description="Rollouts that a doubtful prompt gets before the rest; 0 for none.")
     memory: str | None = Field(default=None, description="A file of an earlier run's results, to start from.")
     rest_below: float = Field(
         default=0.02, ge=0, le=0.25, description="A prompt rests if its expected p(1 - p), for its tokens, is lower."
     )
     max_rest: int = Field(default=2, ge=0, le=1000, description="Most epochs that a prompt sits out in a row.")
     decay: float = Field(default=0.7, gt=0, le=1, description="Factor on a prompt's results when new ones come.")
-
-    @field_validator("pilot")
-    @classmethod
-    def _pilot_can_disagree(cls, pilot: int) -> int:
-        if pilot == 1:
-            raise ValueError("ext.prompts.pilot=1 is not allowed: one rollout shows no signal. Use 2 or more, or 0.")
-        return pilot
 
 
 class AutoConfig(_Section):
@@ -212,7 +202,7 @@ def _describe(problem: Mapping[str, Any]) -> str:
         if isinstance(value, Mapping) and value:
             key += f".{next(iter(value))}"
         (nearest,) = difflib.get_close_matches(key, defaults, n=1, cutoff=0)
-        return f"{key} is not a key. Did you mean {nearest}?"
+        return f"{key} is not a key. Did you mean {nearest}? If an earlier release had it, see CHANGELOG.md."
     key = ".".join(key.split(".")[:3])  # of a list, not of its item
     if key not in defaults:
         return f"{key}={problem['input']!r} is a section, not a value. Use +ext=replay, +ext=prefix or +ext=both."

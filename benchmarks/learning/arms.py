@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from learning.protocol import GROUP, PROMPTS, Setting
+from learning.protocol import GROUP, PROMPTS
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import ExtConfig
 
@@ -15,8 +15,6 @@ class Arm:
     filter_groups: bool = False
     prompts: int = PROMPTS
     group: int = GROUP
-    setting: Setting | None = None
-    """In place of a tuned one."""
 
     @property
     def share(self) -> float:
@@ -32,8 +30,6 @@ _SKIP = {"skip_zero_advantage": True, "skip_unused_passes": True}
 _REPLAY = {**_SKIP, "replay.enable": True, "replay.warmup_steps": 0}
 _PREFIX = {**_SKIP, "prefix.enable": True}
 _WHOLE = {"keep_denominator": True}
-_LOW_RATE = Setting(8.5e-4, 1)
-"""About a third of stock GRPO's best rate on ``chains``."""
 
 
 def auto_at(share: float) -> str:
@@ -53,7 +49,7 @@ MAIN_ARMS = {
 }
 """These make the main table, and the others run on ``chains``."""
 ARMS = MAIN_ARMS | {
-    "whole": Arm(_SKIP | _WHOLE),
+    "whole": Arm(CHOICES["skip"]),
     "replay": Arm(_REPLAY),
     "naive_replay": Arm(_REPLAY | CHOICES["naive_replay"]),
     "prefix": Arm(_PREFIX),
@@ -61,10 +57,6 @@ ARMS = MAIN_ARMS | {
     "hard_only": Arm(_PREFIX | CHOICES["hard_only"]),
     "hard_whole": Arm(_PREFIX | CHOICES["hard_only"] | _WHOLE),
     "long_rests": Arm(_AUTO[0.5] | {"prompts.rest_below": 0.1, "prompts.max_rest": 16}),
-    "pilots": Arm(_AUTO[0.5] | {"prompts.pilot": 4}),
-    "light_replay": Arm(_AUTO[0.5] | {"auto.generation_share": 0.7, "replay.enable": True}),
-    "auto_low_rate": Arm(_AUTO[0.5], setting=_LOW_RATE),
-    "light_replay_low_rate": Arm(_AUTO[0.5] | {"replay.enable": True}, setting=_LOW_RATE),
     "grpo_fours": Arm(prompts=2 * PROMPTS, group=GROUP // 2),
     "auto_fours": Arm(_AUTO[0.5], prompts=2 * PROMPTS, group=GROUP // 2),
 }

@@ -11,7 +11,6 @@ from learning.arms import Arm
 from learning.protocol import CLIP_HIGH, CLIP_LOW, DUAL_CLIP, PROMPTS, Setting
 from learning.samples import Learner, Sample
 from verl_ext.core.prefix.transcript import Trace
-from verl_ext.core.prompts.pilots import ends_group
 from verl_ext.core.records import Advantage, Episode, Group, Prompt, Request, Row, Setup, UpdatePlan
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore, StoredRow
@@ -79,8 +78,6 @@ class Loop:
             requests = self._step.plan_prompts(missing, lambda: [next(self._prompts)])
             starts = [(each.prompt.row["extra_info"]["problem"], each.prefix) for each in requests]
             for request, samples in zip(requests, self.learner.roll(starts, self.arm.group), strict=True):
-                if request.pilot and ends_group([each.passed for each in samples[: request.pilot]]):
-                    del samples[request.pilot :]  # which is as if they had never been drawn
                 episodes = [self._store_episode(request, *each, number) for each in enumerate(samples)]
                 if self.arm.filter_groups and len({episode.score for episode in episodes}) == 1:
                     self._step.observe(episodes, are_dropped=True)

@@ -94,8 +94,7 @@ class Sweep:
         while (better := self._best_near(centre, [STOCK], None)[STOCK]) != centre:
             centre = better
         stock = self.needed(STOCK, centre, self.rules.tuning_seeds)
-        given = {STOCK: centre} | {arm: setting for arm in arms if (setting := ARMS[arm].setting)}
-        return given | self._best_near(centre, [arm for arm in arms if arm not in given], stock)
+        return {STOCK: centre} | self._best_near(centre, [arm for arm in arms if arm != STOCK], stock)
 
     def report(self, arms: Sequence[str]) -> None:
         best, seeds = self.tune(arms), self.rules.report_seeds

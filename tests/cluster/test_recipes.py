@@ -56,7 +56,6 @@ def test_a_recipe_passes_the_check_under_every_other_layout(check, recipe, layou
         ("replay", "replay"),
         ("prefix", "prefix sampling"),
         ("none", "neither"),
-        ("grpo", "neither"),
         ("naive_replay", "replay"),
         ("fixed_ratio", "prefix sampling"),
         ("hard_only", "prefix sampling"),
@@ -144,22 +143,6 @@ def test_a_tuned_choice_is_the_benchmarks_arm_of_that_name(check, arm, overrides
     printed = yaml.safe_load(check("qwen3_4b_math", overrides, "--cfg=job", "--package=ext")[1])
     del printed["plugin"], printed["name"], printed["seed"]
     assert Auto(parse_config(printed)).settings().model_dump() == Auto(ARMS[arm].config(0)).settings().model_dump()
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_run_begun_under_the_earlier_default_resumes_in_its_own_folder(check, recipe, tmp_path, monkeypatch):
-    def save(choice):
-        checkpoint = tmp_path / "runs" / f"{recipe}-{choice}" / "global_step_10"
-        (checkpoint / "actor" / "huggingface").mkdir(parents=True)
-        checkpoint.with_name("latest_checkpointed_iteration.txt").write_text("10")
-        return f"resumes from {checkpoint}"
-
-    monkeypatch.setenv("RUNS_DIR", str(tmp_path / "runs"))
-    earlier, output = save("thin_gate"), check(recipe)[1]
-    assert earlier in output and "Methods: prefix sampling\n" in output
-    if recipe == RECIPES[0]:
-        assert f"starts in {tmp_path}/runs/{recipe}-auto" in check(recipe, "ext=auto")[1]
-        assert save("auto") in check(recipe)[1]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

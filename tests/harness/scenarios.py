@@ -32,8 +32,9 @@ COLOCATE = [
     f"{ROLLOUT}.agent.default_agent_loop=slow",
     "ext.replay.tau_max=3",
 ]
+THINNED_BOTH = ["ext=thin", "ext.prefix.enable=true", "ext.replay.enable=true", "ext.replay.warmup_steps=0"]
 # An epoch of 16 prompts is two steps long, or less once some rest.
-AUTO = ["+ext=auto", "ext.prompts.pilot=2", "ext.prompts.rest_below=0.1", "data.train_max_samples=16"]
+AUTO = ["+ext=auto", "ext.prompts.rest_below=0.1", "data.train_max_samples=16"]
 # Each serves few tests for about a minute. Leaving them out leaves CI room to spare on two cores.
 SLOW_RUNS = {"to_stock", "more_ranks", "no_sandboxes", "colocate_async_resumed", "math_recipe", "swe_recipe"}
 SLOW_RUNS |= {"no_validation", "auto_async", "auto_separate", "auto_resumed", "several_outputs"}
@@ -102,9 +103,7 @@ class Scenarios:
                 "ext.skip_zero_advantage=true",
                 "ext.majority_ratio=1",
                 "ext.skip_unused_passes=true",
-                "ext.replay.decay=0.3",
                 DUMPS,
-                "ext.prefix.gate=true",
                 "ext.audit=true",
                 "trainer.total_training_steps=4",
                 "trainer.n_gpus_per_node=2",
@@ -120,7 +119,7 @@ class Scenarios:
 
     @once
     def auto_killed(self):
-        """Generation is slow. Two ranks share groups of two sizes."""
+        """Generation is slow."""
         overrides = [*AUTO, "trainer.total_training_steps=7", "trainer.save_freq=5", "trainer.n_gpus_per_node=2"]
         return dict(overrides=overrides, hang="update:7", variables={"PROBE_SLOW": "generation"})
 
@@ -336,12 +335,12 @@ class Scenarios:
         prepare(Options(str(source), data, instruction=""))
         reward = "reward.custom_reward_function"
         grading = [f"{reward}.path=pkg://verl_ext.tasks.math_reward", f"{reward}.name=compute_score"]
-        methods = ["ext=thin_gate_decay", f"{ROLLOUT}.calculate_log_probs=false"]  # skipped passes leave zeros
+        methods = [*THINNED_BOTH, f"{ROLLOUT}.calculate_log_probs=false"]  # skipped passes leave zeros
         return dict(overrides=self._recipe("qwen3_14b_math", *methods, f"data.train_files={data}", *grading))
 
     @once
     def from_release(self):
-        """4585b63's recipes and checkpoint, on a dataset that has a new column. The weights are another run's."""
+        """4585b63's checkpoint, on a dataset that has a new column. The weights are another run's."""
         folder, data = self.lab.folder / "release", self.lab.folder / "with_topic.parquet"
         with tarfile.open(RELEASE) as archive:
             archive.extractall(folder, filter="data")
@@ -349,8 +348,7 @@ class Scenarios:
         shutil.copytree(self.one_rank.checkpoints / checkpoint.name / "actor", checkpoint / "actor", dirs_exist_ok=True)
         table = pyarrow.parquet.read_table(self.lab.folder / "train.parquet")
         pyarrow.parquet.write_table(table.append_column("topic", [[f"topic {each}" for each in TRAINING]]), data)
-        overrides = self._recipe("qwen3_14b_math", "ext=thin_gate_decay", f"data.train_files={data}", f"{ROLLOUT}.n=8")
-        overrides[1] = str(folder / "recipes")
+        overrides = self._recipe("qwen3_14b_math", *THINNED_BOTH, f"data.train_files={data}", f"{ROLLOUT}.n=8")
         resume = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={checkpoint}"]
         return dict(overrides=[*overrides, *resume, "trainer.total_training_steps=3", "ext.replay.ratio=1"])
 

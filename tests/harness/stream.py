@@ -80,5 +80,5 @@ def digests(decisions):
 
 def comparable(metrics):
     """All but the yields, whose definition has been corrected since the decisions were recorded, and newer ones."""
-    names = [name for name in metrics if not name.endswith("/yield") and not name.startswith("ext/tokens/")]
+    names = [name for name in metrics if not name.startswith("ext/tokens/")]
     return {name: round(float(metrics[name]), 9) for name in names}

@@ -73,7 +73,7 @@ def test_a_hand_worked_run(scan, with_uid):
     # A prompt has 2 tokens. Thinning leaves 12 pairs of a pass and a failure, and skipping leaves 40 rows.
     assert cells(output, "+ext=none")[:3] == [510, 574, 574]
     assert cells(output, "+ext=thin")[:3] == [510, 12 * 34 / 2, 12 * 34 / 2]
-    assert cells(output, "+ext=none ext.skip_zero_advantage=true ext.skip_unused_passes=true")[2] == (620 + 80) / 2
+    assert cells(output, "+ext=skip")[2] == (620 + 80) / 2
     assert cells(output, "+ext=replay")[2] == pytest.approx(574 + 350 / 2, rel=0.05)
     assert cells(output, "+ext=prefix")[0] < 510 and "can't know how many steps" in output
 
@@ -92,12 +92,9 @@ def test_the_log_gives_seconds_and_tokens_and_the_advice_follows_the_cost(scan, 
     assert status == 1 and "Name a log of stock verl" in output
 
 
-def test_pilots_cut_short_only_the_groups_that_agree(scan):
+def test_it_says_when_no_group_has_signal(scan):
     _, output = scan(dump(1, [0, 8] * 4))
     assert "No group has signal" in output
-    _, output = scan(dump(1, [0, 0, 0, 4]))
-    generated = cells(output, "+ext=none ext.prompts.enable=true ext.prompts.pilot=4")[0]
-    assert generated == pytest.approx(3 * 4 * 20 + 120, rel=0.05)
 
 
 def training_row(system, question, truth, **extra):

@@ -1,4 +1,4 @@
-"""``+ext=auto``, prompt memory and pilots through the real trainer. ``test_gradients.py`` checks their gradients."""
+"""``+ext=auto`` and prompt memory through the real trainer. ``test_gradients.py`` checks their gradients."""
 
 import json
 from collections import Counter
@@ -8,8 +8,6 @@ import pytest
 from harness.records import episodes_by_prompt, has_advantage, identity, passed, question
 from harness.scenarios import AUTO_RUNS
 
-PILOT, GROUP = 2, 8
-
 
 def is_thinned(run, step):
     trained = set(map(identity, run.trained(step)))
@@ -17,7 +15,7 @@ def is_thinned(run, step):
 
 
 def sent(run, step):
-    return [(question(row), row.get("verl_ext_pilot", 0)) for row in run.rows("dispatch", step)]
+    return [question(row) for row in run.rows("dispatch", step)]
 
 
 def test_with_slow_generation_it_settles_and_does_not_thin(runs):
@@ -72,27 +70,6 @@ def test_a_pinned_share_decides_from_the_first_step(runs):
 
 
 @pytest.mark.parametrize("run", AUTO_RUNS, indirect=True)
-def test_a_group_ends_with_its_pilot_exactly_if_that_agrees(run):
-    pilots = {row["uid"]: row.get("verl_ext_pilot", 0) for row in run.rows("dispatch")}
-    seen = Counter()
-    for uid, rows in episodes_by_prompt(run.rows("fresh") + run.rows("dropped")).items():
-        agrees = len({passed(row) for row in rows if row["session_id"] < PILOT}) == 1
-        assert [row["session_id"] for row in rows] == list(range(PILOT if pilots[uid] and agrees else GROUP))
-        assert not (pilots[uid] and uid in run.prefixes) and "verl_ext_pilot" not in rows[0]
-        seen[pilots[uid], len(rows)] += 1
-    assert seen.keys() == {(PILOT, PILOT), (PILOT, GROUP), (0, GROUP)}
-
-
-def test_the_rest_of_such_a_group_is_never_generated(runs):
-    run = runs.auto_killed
-    for step in run.steps:
-        rows = run.rows("fresh", step)
-        assert len(run.events("route", step)) == len(rows)
-        assert run.metrics[step]["ext/tokens/generated"] == sum(len(row["responses"]) for row in rows)
-        assert run.metrics[step]["ext/prompts/cut_short"] * (GROUP - PILOT) == 8 * GROUP - len(rows)
-
-
-@pytest.mark.parametrize("run", AUTO_RUNS, indirect=True)
 def test_a_step_has_stock_verls_groups_and_optimizer_steps(run):
     for step in run.steps:
         assert len(episodes_by_prompt(run.rows("fresh", step))) == 8
@@ -102,9 +79,9 @@ def test_a_step_has_stock_verls_groups_and_optimizer_steps(run):
 
 def test_prompts_without_signal_rest_and_come_back(runs):
     run = runs.auto_killed
-    turns = Counter(text for step in run.steps for text, _ in sent(run, step))
+    turns = Counter(text for step in run.steps for text in sent(run, step))
     first = episodes_by_prompt(run.rows("fresh", 1) + run.rows("fresh", 2)).values()
-    flat, mixed = ([turns[question(rows[0])] for rows in first if len(rows) == size] for size in (PILOT, GROUP))
+    flat, mixed = ([turns[question(rows[0])] for rows in first if len(set(map(passed, rows))) == n] for n in (1, 2))
     assert sum(values["ext/prompts/rested"] for values in run.metrics.values()) > 0
     assert sum(flat) / len(flat) < sum(mixed) / len(mixed) and min(flat) >= 2
 
@@ -123,6 +100,4 @@ def test_another_runs_memory_serves_a_dataset_that_has_grown(runs):
     assert "has results for 16 prompts" in run.log
     lines = (runs.auto_killed.checkpoints / "global_step_5/verl_ext/prompts.jsonl").read_text().splitlines()
     assert len({json.loads(line)["key"] for line in lines}) == 16
-    first_epoch = [row for row in run.rows("dispatch")[:16] if row["index"] < 16]
-    assert len(first_epoch) < 16 and any(not row.get("verl_ext_pilot") for row in first_epoch)
     assert run.metrics[run.steps[-1]]["ext/prompts/known"] > 16

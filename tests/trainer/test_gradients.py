@@ -1,7 +1,6 @@
 """The loss and gradients in verl's engine, against a reference that knows only the rows and the jobs."""
 
 import itertools
-from collections import Counter
 
 import pytest
 import torch
@@ -25,10 +24,8 @@ def denominator(run, step, mini_batches):
 
 
 def whole_denominator(run, rows, mini_batches):
-    """Under ``keep_denominator``: the fresh batch, in which a group that ended with its pilot counts as a full one."""
-    n, sizes = run.config.actor_rollout_ref.rollout.n, Counter(row["uid"] for row in rows)
-    tokens = sum(int(run.live_tokens(row).sum()) * n / sizes[row["uid"]] for row in rows)
-    return n * len(sizes) / mini_batches, tokens / mini_batches
+    """Under ``keep_denominator``: the fresh batch."""
+    return len(rows) / mini_batches, sum(int(run.live_tokens(row).sum()) for row in rows) / mini_batches
 
 
 def errors(run, step, live_tokens, weight=None):

@@ -98,7 +98,7 @@ def test_every_choice_is_found_by_stock_main_ppo_and_in_a_users_recipe(from_whee
         "m.run_ppo = lambda c, **k: print('FOUND', json.dumps([verl_ext.__file__, OmegaConf.to_container(c.ext)]));"
         "m.main()"
     )
-    choices = ["thin_gate", "prefix_32b"] if recipe else CHOICES
+    choices = ["thin", "prefix_32b"] if recipe else CHOICES
     own = ["--config-dir", tmp_path, "--config-name", "mine"] if recipe else []
     arguments = [*own, "--multirun", "+" * (not recipe) + f"ext={','.join(choices)}"]
     arguments += ["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=8"]

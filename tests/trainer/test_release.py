@@ -1,5 +1,5 @@
-"""What users stored with 4585b63. The fixture has its recipes, and a checkpoint of a thinned run of theirs, without
-the weights. Never regenerate it."""
+"""What users stored with 4585b63. The fixture has a checkpoint of a thinned run, without the weights.
+Never regenerate it."""
 
 import json
 
@@ -10,7 +10,7 @@ def saved(run):
     return json.loads((run.folder.parent / "release/global_step_2/verl_ext/state.json").read_text())["state"]
 
 
-def test_its_checkpoint_resumes_under_its_recipes_and_draws_from_its_pool(runs):
+def test_its_checkpoint_resumes_under_another_choice_and_draws_from_its_pool(runs):
     run = runs.from_release
     pooled = {each["keys"][0]: each for each in saved(run)["pool"]["rollouts"]}
     drawn = [pooled[f"{row['uid']}_{row['session_id']}_0"] for row in run.replayed(3)]

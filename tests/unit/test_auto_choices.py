@@ -140,10 +140,9 @@ def test_what_conflicts_with_the_job_is_left_off_and_named(overrides, left_off):
     ("overrides", "words"),
     [
         ("ext.prompts.enable=true algorithm.use_kl_in_reward=true", "Set ext.prompts.enable=false"),
-        ("ext.prompts.enable=true ext.prompts.pilot=4 reward.reward_model.enable=true", "Set ext.prompts.pilot=0"),
         (f"ext.skip_zero_advantage=true {UNWEIGHABLE[2]}", "auxiliary loss.*Set ext.skip_zero_advantage=false"),
         (f"ext.majority_ratio=2 {UNWEIGHABLE[0]}", "geo_mean. Set ext.majority_ratio=null"),
-        ("ext.prompts.pilot=1", "one rollout shows no signal"),
+        ("ext.prompts.pilot=4", "pilot is not a key.*CHANGELOG"),
         ("ext.prompts.memory=nowhere.jsonl", "nowhere.jsonl can't be read"),
         ("ext.auto.generation_share=70", "less than or equal to 1"),
     ],

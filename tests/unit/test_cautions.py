@@ -28,7 +28,7 @@ def said():
         ("both skip_unused_passes=true", {}, "skip_unused_passes=true does nothing"),
         ("thin audit=true", {}, "audit=true has no prefixed or replayed row"),
         ("prefix replay.ratio=1", {}, "ext.replay.ratio does nothing"),
-        ("thin prefix.gate=true", {}, "ext.prefix.gate does nothing"),
+        ("thin prefix.adaptive=false", {}, "ext.prefix.adaptive does nothing"),
         ("thin majority_ratio=6.5", {}, "keeps every rollout"),
         ("thin", OPO, "skips only whole groups"),
     ],
@@ -38,8 +38,6 @@ def test_a_setting_that_does_less_than_it_says_gets_one_warning(said, case, chan
     assert words in caution
 
 
-@pytest.mark.parametrize(
-    "case", [*CHOICES, "thin_gate prefix.enable=false", "none prefix.success_threshold=2", "thin majority_ratio=6"]
-)
+@pytest.mark.parametrize("case", [*CHOICES, "none prefix.success_threshold=2", "thin majority_ratio=6"])
 def test_a_sound_setting_gets_none(said, case):
     assert said(case, {}) == []

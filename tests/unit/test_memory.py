@@ -1,10 +1,7 @@
-"""Prompt memory and pilots, in the core."""
+"""Prompt memory, in the core."""
 
-import asyncio
 import itertools
-import math
 import sys
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +13,11 @@ from verl_ext.config import PromptsConfig
 from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prompts.keys import prompt_key
 from verl_ext.core.prompts.memory import PromptMemory
-from verl_ext.core.prompts.pilots import ends_group
 from verl_ext.core.prompts.queue import PromptQueue
 from verl_ext.core.prompts.results import Result, Results
 from verl_ext.core.records import Episode, Group, Prompt, Request, Row, Setup
 from verl_ext.errors import ExtError
 from verl_ext.io.memory_file import read_results, read_seed, write_results
-from verl_ext.plugin.workers.grades import latest_score
-from verl_ext.plugin.workers.pilots import PILOT, piloting
 
 PASS_COUNTS = Path(__file__).parents[3] / "shared" / "data" / "pass-counts" / "passes.jsonl"
 KEY, OTHER = (prompt_key({"raw_prompt": text}) for text in "ab")
@@ -42,7 +36,7 @@ def rest_after(*groups, **settings):
     """The most turns in a row that the prompt sits out."""
     memory = PromptMemory(PromptsConfig(**settings))
     memory.observe(groups)
-    turns = itertools.groupby(memory.admit(KEY, 8) is None for _ in range(500))
+    turns = itertools.groupby(not memory.admit(KEY) for _ in range(500))
     return max(len(list(run)) * sits_out for sits_out, run in turns)
 
 
@@ -76,15 +70,8 @@ def test_scores_that_differ_are_signal_even_if_every_rollout_passes():
 
 
 def test_a_group_with_a_crash_is_not_remembered():
-    assert rest_after(group([0] * 7), **LONG) == rest_after(group([0] * 3, pilot=4), **LONG) == 0
-    assert rest_after(group([0] * 4, pilot=4), **LONG) > rest_after(group([0] * 8, bucket=Bucket.HARD), **LONG) == 0
-
-
-def test_new_and_doubtful_prompts_get_a_pilot_and_others_do_not():
-    memory = PromptMemory(PromptsConfig(pilot=4, rest_below=0.1, max_rest=0))
-    assert (memory.admit(KEY, 8).pilot, memory.admit(KEY, 4).pilot) == (4, 0)
-    memory.observe([group([0] * 8), group([0, 1] * 4, OTHER)])
-    assert (memory.admit(KEY, 8).pilot, memory.admit(OTHER, 8).pilot) == (4, 0)
+    assert rest_after(group([0] * 7), **LONG) == 0
+    assert rest_after(group([0] * 8), **LONG) > rest_after(group([0] * 8, bucket=Bucket.HARD), **LONG) == 0
 
 
 def resting_queue(size, batch, **settings):
@@ -126,8 +113,8 @@ def test_in_every_epoch_the_pass_rate_is_the_datasets_even_as_the_policy_learns(
     for epoch in range(5):
         memory.begin(epoch)
         rates = np.maximum(rates, 0.3 * (epoch == 4))
-        turns = [(key, rate, memory.admit(key, 8)) for key, rate in zip(keys, rates, strict=True)]
-        groups = [group(rng.binomial(1, rate, 8).tolist(), key, turns=sent.turns) for key, rate, sent in turns if sent]
+        turns = [(key, rate, memory.admit(key)) for key, rate in zip(keys, rates, strict=True)]
+        groups = [group(rng.binomial(1, rate, 8).tolist(), key, turns=sent) for key, rate, sent in turns if sent]
         memory.observe(groups)
         queue.settle(groups, set)
         assert queue.metrics()["unprefixed_pass_rate"] == pytest.approx(rates.mean(), abs=0.02)
@@ -139,49 +126,6 @@ def test_another_runs_results_count_as_one_group():
     memory = PromptMemory(PromptsConfig())
     memory.seed([(KEY, Result(6, 18, 100, rested=3)), (OTHER, Result(0, 0, 0))], 8)
     assert list(memory.results.items()) == [(KEY, Result(2, 6, 100, 0))]
-
-
-def gradient_factor(rate, pilot, size=8):
-    """A group's expected GRPO gradient is this times that of log(p / (1 - p)), summed over every outcome."""
-    total = 0.0
-    for scores in itertools.product((0, 1), repeat=size):
-        passes = sum(scores)
-        if 0 < passes < size and not (pilot and ends_group(scores[:pilot])):
-            deviation = math.sqrt(passes * (size - passes) / (size * (size - 1)))
-            total += rate**passes * (1 - rate) ** (size - passes) * passes * (1 - passes / size) / deviation
-    return total
-
-
-@pytest.mark.parametrize(
-    ("pilot", "factors"), [(2, [0.28, 0.35, 0.43, 0.51]), (4, [0.54, 0.66, 0.78, 0.89]), (6, [0.78, 0.86, 0.93, 0.98])]
-)
-def test_a_pilot_shortens_the_gradient_by_the_factors_in_the_docs(pilot, factors):
-    found = [gradient_factor(rate, pilot) / gradient_factor(rate, 0) for rate in (1 / 32, 1 / 8, 1 / 4, 1 / 2)]
-    assert found == pytest.approx(factors, abs=0.005)
-
-
-@pytest.mark.parametrize(
-    ("pilot", "rolled"),
-    [([0, 0], 2), ([1, 1], 2), ([0, 1], 4), ([1, 0.9], 4), ([None, None], 4), ([math.nan] * 2, 4), (["crash", 0], 4)],
-)
-def test_a_worker_rolls_the_rest_unless_the_pilot_agrees(pilot, rolled):
-    started = []
-
-    @piloting
-    async def episode(worker, sampling_params, trajectory, session_id):
-        started.append(session_id)
-        if (score := [*pilot, 0, 0][session_id]) == "crash":
-            raise RuntimeError
-        await asyncio.sleep(0)
-        latest_score.set(score)
-
-    async def prompt(trajectory):
-        episodes = [episode(None, {}, trajectory, session_id=each, **{PILOT: 2}) for each in range(4)]
-        return await asyncio.wait_for(asyncio.gather(*episodes, return_exceptions=True), 60)
-
-    outcomes = asyncio.run(prompt({}))
-    assert started == list(range(rolled))
-    assert Counter(map(type, filter(None, outcomes))) == Counter([RuntimeError] * pilot.count("crash"))
 
 
 @pytest.mark.skipif(not PASS_COUNTS.exists(), reason="needs the pass counts of One-Shot-RLVR's run")

@@ -37,20 +37,6 @@ def test_draws_follow_the_priorities(exponent):
             assert counts[first, second] / 20_000 == pytest.approx(expected, abs=0.012)
 
 
-def test_decay_lowers_a_priority_for_each_step_of_age_and_each_draw():
-    counts = Counter()
-    for seed in range(20_000):
-        pool = make_pool(seed, decay=0.5, priority_exponent=1.0)
-        old, used, heavy = rollout("old", born=1), rollout("used", born=3), rollout("heavy", 2.0, born=3)
-        pool.admit([used])
-        pool.expire(4)
-        assert pool.draw(1) == [used]
-        pool.admit([old, heavy])
-        pool.expire(5)
-        counts[pool.draw(1)[0].keys[0]] += 1 / 20_000
-    assert counts == pytest.approx({"old_0": 1 / 11, "used_0": 2 / 11, "heavy_0": 8 / 11}, abs=0.012)
-
-
 def test_a_thinned_groups_pass_is_still_preferred_to_the_failure_that_stands_for_seven():
     pool, failure = make_pool(priority_exponent=1.0, tau_max=None), rollout("failure", 0.35)
     failure.weight = 7.0
@@ -95,7 +81,6 @@ limits = st.fixed_dictionaries(
         "capacity": st.integers(1, 30),
         "max_bytes": st.none() | st.integers(1, 400),
         "ratio": st.floats(0.1, 2),
-        "decay": st.sampled_from([0.5, 1.0]),
     }
 )
 

@@ -138,3 +138,16 @@ def test_a_requeued_slurm_job_goes_on_from_its_own_save(config, save, monkeypatc
     for name, value in {"VERL_EXT_STOP_FILE": "stop", "SLURM_JOB_ID": job, "SLURM_RESTART_COUNT": restarts}.items():
         monkeypatch.setenv(name, value)
     assert describe_start(config({"trainer.resume_mode": "disable"})).startswith(verb)
+
+
+@pytest.mark.parametrize("gone", ["thin_gate", "thin_gate_decay", "grpo"])
+def test_a_run_whose_choice_is_gone_resumes_under_the_one_that_is_given(config, save, gone):
+    save(settings_of(config()) | {"ext.name": gone, "ext.prefix.gate": True})
+    admit(config())
+    assert describe_start(config()).endswith(f'changed: ext.name ("{gone}" -> "both")')
+
+
+def test_replays_keys_are_no_change_while_it_is_off(config, save):
+    off = config({"ext.replay.enable": False})
+    save(settings_of(off) | {"ext.replay.ratio": 0.25})
+    assert describe_start(off).endswith("with the same settings")

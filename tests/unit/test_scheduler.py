@@ -10,7 +10,6 @@ from verl_ext.config import PrefixConfig
 from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prefix.cuts import Trajectory, can_cut, cut
 from verl_ext.core.prefix.scheduler import PrefixScheduler
-from verl_ext.core.records import Work
 from verl_ext.core.store import MemoryStore
 
 ratios = st.floats(0.01, 0.99)
@@ -52,7 +51,6 @@ group = partial(groups.group, STORE)
 
 def scheduler(seed=0, **settings):
     jobs = PrefixScheduler(PrefixConfig(**settings), 8, seed, STORE)
-    jobs.observe = partial(jobs.observe, work=Work(set(), set()))
     return jobs
 
 
@@ -114,7 +112,7 @@ def test_a_scheduler_restored_at_every_step_cuts_as_an_unbroken_one(history):
         )
         return taken, jobs.metrics()
 
-    settings = {"ema_alpha": 0.5, "cooldown_steps": 2, "gate": True}
+    settings = {"ema_alpha": 0.5, "cooldown_steps": 2}
     unbroken, restored = scheduler(**settings), scheduler(**settings)
     for step, passes in enumerate(history, start=1):
         state, restored = copy.deepcopy(restored.state_dict()), scheduler(seed=step, **settings)

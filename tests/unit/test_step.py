@@ -7,7 +7,9 @@ from harness import stream
 from harness.player import Player
 
 
-@pytest.mark.parametrize("case", ["both replay.warmup_steps=0", "thin_gate_decay"])
+@pytest.mark.parametrize(
+    "case", ["both replay.warmup_steps=0", "thin prefix.enable=true replay.enable=true replay.warmup_steps=0"]
+)
 def test_a_step_restored_from_its_parts_decides_as_an_unbroken_one(case):
     unbroken, restored = Player(case), Player(case)
     for number in range(1, 13):

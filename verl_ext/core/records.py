@@ -8,7 +8,6 @@ from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prefix.cuts import Prefix
 from verl_ext.core.prefix.transcript import Trace
 from verl_ext.core.prompts.keys import PromptKey, prompt_key
-from verl_ext.core.prompts.pilots import ends_group
 from verl_ext.core.signal import PassCount
 
 
@@ -60,8 +59,6 @@ class Request:
     prefix: Prefix = field(default_factory=Prefix)
     key: PromptKey | None = None
     """Its prompt's, if there is a prompt memory."""
-    pilot: int = 0
-    """If not 0, so many rollouts go first, and the others follow only if those disagree."""
     turns: int = 1
     """How many of the dataloader's prompts it stands for: 1 over the chance that it had of being sent."""
 
@@ -107,14 +104,8 @@ class Group:
     episodes: Sequence[Episode]
 
     @property
-    def is_cut_short(self) -> bool:
-        """Whether it ended with its pilot."""
-        return len(self.episodes) == self.request.pilot and ends_group([each.score for each in self.episodes])
-
-    @property
     def is_graded(self) -> bool:
-        is_whole = len(self.episodes) == self.request.size or self.is_cut_short
-        return is_whole and all(each.passed is not None for each in self.episodes)
+        return len(self.episodes) == self.request.size and all(each.passed is not None for each in self.episodes)
 
     @property
     def fallbacks(self) -> int:
@@ -129,10 +120,9 @@ class Group:
         return self.is_graded and not self.fallbacks
 
     @property
-    def stands_for(self) -> float:
+    def stands_for(self) -> int:
         """How many of stock verl's rollouts each of its own counts as, in the metrics."""
-        whole = self.request.size / self.request.pilot if self.is_cut_short else 1
-        return 0 if self.request.bucket else self.request.turns * whole
+        return 0 if self.request.bucket else self.request.turns
 
     @property
     def count(self) -> PassCount:
@@ -154,10 +144,8 @@ class Selection:
     batch_rows: int
     scored: Sequence[str]
     """The rows that need old and reference log-probs."""
-    unrolled: int = 0
-    """How many rollouts the batch lacks because their groups ended with a pilot."""
-    whole: tuple[int, float] | None = None
-    """With ``keep_denominator``: the batch's rows and its tokens with a loss, had every group been rolled in full."""
+    whole: tuple[int, int] | None = None
+    """With ``keep_denominator``: the batch's rows and its tokens with a loss."""
 
     @property
     def keys(self) -> list[str]:

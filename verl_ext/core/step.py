@@ -98,7 +98,7 @@ class TrainingStep:
         self.memory.observe(self._groups)
         fresh = [each for plan in self._plans for each in plan.fresh]
         if self.ext.prefix.enable:
-            self.scheduler.observe(self._groups, self.work)
+            self.scheduler.observe(self._groups)
         newcomers = self.newcomers(fresh)
         keys = [key for each in newcomers for key in each.keys]
         sizes = dict(zip(keys, self.store.sizes(keys), strict=True))

@@ -1,6 +1,5 @@
-"""The Hydra group behind ``+ext=``, the checks that it brings, and the resolvers of the recipes and the launcher."""
+"""The Hydra group behind ``+ext=``, the checks that it brings, and the launcher's resolver."""
 
-import os
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -10,17 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import AUTO
 from verl_ext.errors import ExtError
-from verl_ext.plugin.checkpoint.resume import MARKER
 from verl_ext.plugin.settings import RESOLVER
-
-
-def default_choice(recipe: str) -> str:
-    """A recipe's choice when none is given. A run's folder is named after it, so one begun as thin_gate stays so."""
-
-    def has_started(choice: str) -> bool:
-        return os.path.exists(os.path.join(os.environ.get("RUNS_DIR", "checkpoints"), f"{recipe}-{choice}", MARKER))
-
-    return "thin_gate" if has_started("thin_gate") and not has_started("auto") else "auto"
 
 
 def trainer_share(nodes: int, gpus_per_node: int | None = None, *, _root_: DictConfig) -> int:
@@ -46,7 +35,6 @@ def trainer_share(nodes: int, gpus_per_node: int | None = None, *, _root_: DictC
 
 def store_group() -> None:
     OmegaConf.register_new_resolver("verl_ext_trainer_share", trainer_share, replace=True)
-    OmegaConf.register_new_resolver("verl_ext_default_choice", default_choice, replace=True)
     for choice in CHOICES:
         ext = configure(choice)
         values = ext.with_values(dict.fromkeys(ext.left_to_auto, AUTO)).model_dump(warnings=False)

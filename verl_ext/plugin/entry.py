@@ -14,7 +14,6 @@ from verl_ext.plugin.settings import RESOLVER, is_requested
 from verl_ext.plugin.workers import AGENT_NAME
 from verl_ext.plugin.workers.generation import telling_generation
 from verl_ext.plugin.workers.grades import noting_grades
-from verl_ext.plugin.workers.pilots import piloting
 from verl_ext.tasks.swe import SWE_AGENT_NAME
 
 
@@ -35,7 +34,6 @@ def _extend_trainers(module: ModuleType) -> None:
 @when_imported("verl.experimental.agent_loop.agent_loop")
 def _extend_agent_workers(module: ModuleType) -> None:
     module.AgentLoopWorker._compute_score = noting_grades(module.AgentLoopWorker._compute_score)
-    module.AgentLoopWorker._run_agent_loop = piloting(module.AgentLoopWorker._run_agent_loop)
     module._agent_loop_registry[AGENT_NAME] = {"_target_": "verl_ext.plugin.workers.agent_loop.PrefixAgentLoop"}
     module._agent_loop_registry[SWE_AGENT_NAME] = {"_target_": "verl_ext.plugin.workers.swe_loop.SweAgentLoop"}
 

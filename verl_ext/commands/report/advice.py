@@ -47,7 +47,7 @@ def _low_yield_warnings(run: Metrics) -> Iterator[str]:
     for bucket, share in low.items():
         yield (
             f"Bucket {bucket.value} yields less than fresh prompts: {share:.0%} of its groups had signal, "
-            f"against {fresh:.0%}. Consider ext.prefix.gate=true, or {remedy}."
+            f"against {fresh:.0%}. Consider {remedy}."
         )
 
 

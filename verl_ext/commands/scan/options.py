@@ -14,8 +14,6 @@ from verl_ext.core.price import price
 STOCK = "+ext=none"
 SHARES = (0.3, 0.5, 0.7)
 """Of a step that generation takes, for when no log tells. verl's published runs lie between the first and the last."""
-_SKIP = {"skip_zero_advantage": True, "skip_unused_passes": True}
-_PILOTS = {"prompts.enable": True, "prompts.pilot": 4}
 
 
 def auto_at(share: float) -> tuple[str, ExtConfig]:
@@ -27,7 +25,7 @@ def options(share: float | None) -> Iterator[tuple[str, ExtConfig]]:
     yield _option("none", {})
     yield from map(auto_at, (SHARES[0], SHARES[-1]) if share is None else (share,))
     yield from (_option(choice, {}) for choice, keys in CHOICES.items() if keys and choice != "auto")
-    yield from (_option("none", keys) for keys in (_SKIP, {"prompts.enable": True}, _PILOTS))
+    yield _option("none", {"prompts.enable": True})
 
 
 def _option(choice: str, keys: Mapping[str, Any]) -> tuple[str, ExtConfig]:

@@ -10,10 +10,8 @@ import numpy as np
 
 from verl_ext.commands.scan.groups import DumpedGroup, Outcome
 from verl_ext.config import ExtConfig
-from verl_ext.core.prefix.gate import sample
 from verl_ext.core.prefix.transcript import Trace
 from verl_ext.core.price import Tokens
-from verl_ext.core.prompts.pilots import ends_group
 from verl_ext.core.records import Advantage, Episode, Prompt, Request, Row, Setup
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore, StoredRow
@@ -28,7 +26,7 @@ class Usage(NamedTuple):
 
     tokens: Tokens
     signal: float
-    """Of fresh groups, as the gate measures it: p(1 - p) for each generated token."""
+    """Of fresh groups: p(1 - p) for each generated token."""
 
 
 class PromptSample:
@@ -69,7 +67,7 @@ def play(groups: Sequence[DumpedGroup], ext: ExtConfig, batch_size: int, group_s
         step.plan_update(step.select(rolled), keys, Grid(1, 1))
         report = step.finish()
         store.clear([key for key in keys if key not in report.pooled] + report.evicted)
-        signal = sum(sample(number, group, step.work).signal for group in rolled)
+        signal = sum(g.count.rate * (1 - g.count.rate) * each.generated for g in rolled for each in g.episodes)
         usages.append([*(report.metrics[f"ext/tokens/{kind}"] for kind in Tokens._fields), signal])
     *tokens, signal = (np.mean(usages[_SETTLING_STEPS:], axis=0) / batch_size).tolist()
     return Usage(Tokens(*tokens), signal)
@@ -86,9 +84,6 @@ def _roll(request: Request, born: int, store: MemoryStore, rng: np.random.Genera
     assert request.prompt
     dumped, cut = request.prompt.row["dumped"], len(request.prefix.opening)
     outcomes = _after_prefix(dumped, request, rng) if cut else dumped.outcomes
-    if request.pilot:  # a dump's order may follow the rollouts' lengths
-        pilot = [outcomes[index] for index in rng.permutation(len(outcomes))[: request.pilot]]
-        outcomes = pilot if ends_group([each.score for each in pilot]) else outcomes
     scores = [each.score for each in outcomes]
     mean, deviation = statistics.fmean(scores), float(np.std(scores)) + 1e-6
     for session, (score, passed, prompt, response) in enumerate(outcomes):

@@ -12,15 +12,13 @@ from verl_ext.config import PrefixConfig
 from verl_ext.core.prefix.buckets import Bucket, active_buckets, classify
 from verl_ext.core.prefix.controller import RatioController
 from verl_ext.core.prefix.cuts import Prefix, Trajectory, cut
-from verl_ext.core.prefix.gate import Sample, Yield, sample
 from verl_ext.core.prefix.sources import read_trajectories, sources
-from verl_ext.core.records import Group, Prompt, Work
+from verl_ext.core.records import Group, Prompt
 from verl_ext.core.store import RowStore
 
 logger = logging.getLogger(__name__)
 
-_UNPREFIXED = "unprefixed"
-_COUNTS = ("jobs/queued", "jobs/gated", "jobs/started", "jobs/evicted/age", "jobs/evicted/capacity")
+_COUNTS = ("jobs/queued", "jobs/started", "jobs/evicted/age", "jobs/evicted/capacity")
 _COUNTS_OF_EPISODES = ("tokens_replayed", "tokens_generated", "divergences", "fallbacks", "irregular_episodes")
 
 
@@ -45,7 +43,6 @@ class PrefixScheduler:
     def __init__(self, config: PrefixConfig, batch_size: int, seed: int, store: RowStore) -> None:
         self.config = config
         self.controllers = {bucket: RatioController(bucket, config) for bucket in active_buckets(config)}
-        self._yields = {name: Yield() for name in (_UNPREFIXED, *(bucket.value for bucket in self.controllers))}
         self.waiting: deque[Job] = deque()  # oldest first
         self._quota = jobs_per_step(config, batch_size)
         self._rng = np.random.default_rng([seed, 1])
@@ -80,16 +77,12 @@ class PrefixScheduler:
         episodes = [each for group in groups if (bucket := self._bucket(group)) for each in sources(group, bucket)]
         self._rescued |= read_trajectories(episodes, self._store)
 
-    def observe(self, groups: Sequence[Group], work: Work) -> None:
+    def observe(self, groups: Sequence[Group]) -> None:
         """Take in all groups that finished in the step, whether or not they were trained on."""
         self._count(groups)
         complete = [group for group in groups if group.is_complete]
-        for bucket in (None, *self.controllers):
-            own = [group for group in complete if group.request.bucket is bucket]
-            samples = [sample(self._step, group, work) for group in own]
-            self._yields[bucket.value if bucket else _UNPREFIXED].observe(self._step, samples)
-            if bucket:
-                self.controllers[bucket].observe([group.count for group in own])
+        for bucket, controller in self.controllers.items():
+            controller.observe([group.count for group in complete if group.request.bucket is bucket])
         self._queue(complete)
         while len(self.waiting) > self.config.max_waiting:
             self.waiting.popleft()
@@ -102,11 +95,7 @@ class PrefixScheduler:
     def _queue(self, groups: Sequence[Group]) -> None:
         chosen = []
         for group in groups:
-            if (bucket := self._bucket(group)) is None:
-                continue
-            if self.config.gate and not self._yields[bucket.value].admits(self._yields[_UNPREFIXED], self._rng):
-                self._counts["jobs/gated"] += 1
-            elif group.request.prompt and (episodes := sources(group, bucket)):
+            if (bucket := self._bucket(group)) and group.request.prompt and (episodes := sources(group, bucket)):
                 chosen.append((group.request.prompt, bucket, episodes[self._rng.integers(len(episodes))]))
         stored = [episode for _, _, episode in chosen if episode.key not in self._rescued]
         trajectories = self._rescued | read_trajectories(stored, self._store)
@@ -129,13 +118,12 @@ class PrefixScheduler:
         metrics["jobs/waiting"] = len(self.waiting)
         for bucket, controller in self.controllers.items():
             metrics.update({f"{bucket.value}/{name}": value for name, value in controller.metrics().items()})
-        return metrics | {f"{name}/yield": each.value for name, each in self._yields.items()}
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "rng": self._rng.bit_generator.state,
             "controllers": {bucket.value: each.state_dict() for bucket, each in self.controllers.items()},
-            "samples": {name: list(each.samples) for name, each in self._yields.items()},
             "waiting": [
                 {**vars(job), "bucket": job.bucket.value, "trajectory": vars(job.trajectory)} for job in self.waiting
             ],
@@ -147,8 +135,6 @@ class PrefixScheduler:
         for bucket, controller in self.controllers.items():
             if bucket.value in state["controllers"]:
                 controller.load_state_dict(state["controllers"][bucket.value])
-        for name in self._yields.keys() & state["samples"].keys():
-            self._yields[name] = Yield(Sample(*each) for each in state["samples"][name])
         jobs = (
             Job(job["prompt"], Bucket(job["bucket"]), Trajectory(**job["trajectory"]), job["born"])
             for job in state["waiting"]

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,13 +20,6 @@ SPOT_CHECK = 4
 """A resting prompt is still sent on one turn in so many, at random, and then stands for that many in the metrics.
 
 So they estimate the whole dataset's under today's policy, and a batch takes a few batches of turns even if all rest."""
-_COUNTS = ("new", "rested", "piloted", "cut_short")
-
-
-class Admission(NamedTuple):
-    pilot: int
-    """0 for a whole group at once."""
-    turns: int
 
 
 class PromptMemory:
@@ -56,8 +49,8 @@ class PromptMemory:
         self._counts: Counter[str] = Counter()
         self._rng = np.random.default_rng([self._seed, 3, step])  # so a resume needs no state to draw alike
 
-    def admit(self, key: PromptKey, size: int) -> Admission | None:
-        """None if the prompt sits this turn out."""
+    def admit(self, key: PromptKey) -> int:
+        """How many turns the prompt's group stands for: 0 if it sits this one out."""
         known, turns = self.results.get(key), 1
         if known:
             turns = SPOT_CHECK if known.rested < self._rest(known) else 1
@@ -65,11 +58,9 @@ class PromptMemory:
             self.results[key] = known._replace(rested=known.rested + 1 if sits_out else 0)
             if sits_out:
                 self._counts["rested"] += 1
-                return None
-        is_doubtful = known is None or _signal(known) < self.config.rest_below
-        pilot = self.config.pilot if is_doubtful and self.config.pilot < size else 0
-        self._counts.update(new=int(known is None), piloted=int(pilot > 0))
-        return Admission(pilot, turns)
+                return 0
+        self._counts["new"] += known is None
+        return turns
 
     def _rest(self, known: Result) -> int:
         """A prompt that is worth ``rest_below`` rests for one turn, and one that is worth half of it, four."""
@@ -89,13 +80,12 @@ class PromptMemory:
             tokens = (kept * old.tokens + size * lengths[-1]) / (kept + size)
             counts = self.config.decay * old.passes + passes, self.config.decay * old.failures + size - passes
             self.results[key] = Result(*counts, tokens)
-            self._counts["cut_short"] += group.is_cut_short
         if lengths:
             mean = sum(lengths) / len(lengths)
             self._mean_tokens = 0.9 * (self._mean_tokens or mean) + 0.1 * mean
 
     def metrics(self) -> dict[str, float]:
-        return {"known": len(self.results), **{name: self._counts[name] for name in _COUNTS}}
+        return {"known": len(self.results), "new": self._counts["new"], "rested": self._counts["rested"]}
 
     def state_dict(self) -> dict[str, Any]:
         return {"results": self.results, "mean_tokens": self._mean_tokens}

@@ -10,7 +10,7 @@ from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prefix.cuts import Prefix
 from verl_ext.core.prompts.memory import PromptMemory
 from verl_ext.core.records import Episode, Group, Prompt, Request, Setup
-from verl_ext.core.signal import PassCount, signal_metrics
+from verl_ext.core.signal import signal_metrics
 
 MOST_REPEATS = 16
 """Batches of repeated prompts that a step passes over. A dataset with so few different ones can't fill it otherwise."""
@@ -53,8 +53,8 @@ class PromptQueue:
                 request = self._take_off(replace(prompt, uid=str(uuid.uuid4())), key=key, bucket=bucket, prefix=prefix)
             elif not (self._memory and key):
                 request = self._take_off(prompt)
-            elif admission := self._memory.admit(key, prompt.size):
-                request = self._take_off(prompt, key=key, **admission._asdict())
+            elif turns := self._memory.admit(key):
+                request = self._take_off(prompt, key=key, turns=turns)
             else:
                 continue
             requests.append(request)
@@ -87,7 +87,7 @@ class PromptQueue:
         complete = [group for group in self._groups if group.is_complete]
         turns = [0 if group.request.bucket else group.request.turns for group in complete]
         ignored = len(self._groups) - len(complete) + self._lost
-        return {**signal_metrics([_as_whole(group) for group in complete], turns), "ignored": ignored}
+        return {**signal_metrics([group.count for group in complete], turns), "ignored": ignored}
 
     def state_dict(self) -> dict[str, Any]:
         flights = [
@@ -101,8 +101,3 @@ class PromptQueue:
         for saved in state["flights"]:
             start = {"bucket": saved["bucket"] and Bucket(saved["bucket"]), "prefix": Prefix(**saved["prefix"])}
             self.flights[saved["uid"]] = Request(**{**saved, **start})
-
-
-def _as_whole(group: Group) -> PassCount:
-    """A pilot that passes 4 times out of 4 is logged with the groups that pass 8 times out of 8."""
-    return PassCount(round(group.count.rate * group.request.size), group.request.size)

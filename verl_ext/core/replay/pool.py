@@ -32,7 +32,6 @@ class RolloutPool:
         self.rollouts: list[Rollout] = []  # oldest first
         self._table = np.empty((5, 0))  # a column for each of them, so that no step loops over the pool in Python
         self._rng = np.random.default_rng([seed, 0])
-        self._log_decay = math.log(config.decay)
         self._step = 0
         self._drawn: list[Rollout] = []
         self._fresh = 0
@@ -60,11 +59,9 @@ class RolloutPool:
         # Each rollout waits an exponential time whose rate is its priority. The first k to arrive are k successive
         # draws without replacement.
         waits = np.log(self._rng.standard_exponential(len(self.rollouts))) - self._table[_LOG_PRIORITY]
-        waits += self._log_decay * self._table[_BORN]  # age is the step less this, and the step is common to all
         waits[is_taken] = np.inf
         chosen = np.argpartition(waits, wanted - 1)[:wanted]
         self._table[_LAST_DRAWN, chosen] = self._step
-        self._table[_LOG_PRIORITY, chosen] += self._log_decay
         drawn = [self.rollouts[index] for index in chosen[np.argsort(waits[chosen])].tolist()]
         for rollout in drawn:
             rollout.uses += 1
@@ -82,7 +79,6 @@ class RolloutPool:
         columns[_BYTES] = [rollout.nbytes for rollout in rollouts]
         advantages = np.array([rollout.advantage for rollout in rollouts])  # a weight belongs to the loss alone
         columns[_LOG_PRIORITY] = self.config.priority_exponent * np.log(advantages + PRIORITY_FLOOR)
-        columns[_LOG_PRIORITY] += self._log_decay * np.array([rollout.uses for rollout in rollouts])
         columns[_LAST_DRAWN] = -1
         # Async rollouts arrive out of order. Only the end of the pool that they overlap needs sorting.
         start = np.searchsorted(self._table[_BORN], columns[_BORN].min(initial=np.inf), side="right")

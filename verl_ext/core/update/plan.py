@@ -40,7 +40,7 @@ def lay_out(
         for part in (fresh, replayed)
     ]
     skipped = selection.batch_rows - len(costs[0])
-    if not (replayed or skipped or selection.unrolled):
+    if not (replayed or skipped):
         return UpdatePlan(batch, {}, Denominator(len(batch) / grid.mini_batches), fresh, [], 0, is_stock=True)
     weights = {key: each.weight for each in (*fresh, *replayed) if each.weight != 1 for key in each.keys}
     if selection.whole:

@@ -18,13 +18,12 @@ def select(groups: Sequence[Group], ext: ExtConfig, setup: Setup, rng: np.random
     """
     is_sampled = setup.flat_rows_have_loss or (setup.entropy_needs_passes and ext.skip_unused_passes)
     is_blank = not any(math.isfinite(episode.score) for group in groups for episode in group.episodes)
-    picks, batch, tokens = [], [], 0.0
+    picks, batch, tokens = [], [], 0
     for group in groups:
         members = [episode for episode in group.episodes if is_blank or math.isfinite(episode.score)]
         scores = [episode.score for episode in members]
         batch += [row.key for episode in members for row in episode.rows]
-        times = group.request.size / group.request.pilot if group.is_cut_short else 1
-        tokens += times * sum(row.tokens for episode in members for row in episode.rows)
+        tokens += sum(row.tokens for episode in members for row in episode.rows)
         # Equal scores of 0.9 give GRPO an advantage of 0.05 from rounding alone, and the only survivor of a group
         # gets its raw score. Neither is signal.
         is_alone = setup.needs_siblings and len(members) == 1 < group.request.size
@@ -39,6 +38,5 @@ def select(groups: Sequence[Group], ext: ExtConfig, setup: Setup, rng: np.random
         picks += [Pick(episode, weight, not is_flat) for episode, weight in zip(members, weights, strict=True)]
     passed = (pick for pick in picks if pick.weight or (setup.passes_whole_groups and pick.may_have_signal))
     needed = [row.key for pick in passed for row in pick.episode.rows]
-    unrolled = sum(group.request.size - group.request.pilot for group in groups if group.is_cut_short)
-    whole = (len(batch) + unrolled, tokens) if ext.keep_denominator else None
-    return Selection(picks, len(batch), needed if ext.skip_unused_passes else batch, unrolled, whole)
+    whole = (len(batch), tokens) if ext.keep_denominator else None
+    return Selection(picks, len(batch), needed if ext.skip_unused_passes else batch, whole)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-FORMAT = 2
+FORMAT = 3
 PROMPT = "$prompt"
 """``{PROMPT: uid}`` stands for a prompt whose row is in TransferQueue's snapshot."""
 RESULTS = "$results"
@@ -10,7 +10,9 @@ RESULTS = "$results"
 
 
 def upgrade(state: dict[str, Any], written_in: int) -> dict[str, Any]:
-    return _from_format_1(state) if written_in == 1 else state
+    for migrate in (_from_format_1, _from_format_2)[written_in - 1 :]:
+        state = migrate(state)
+    return state
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
@@ -25,7 +27,18 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     rollouts = [{k: v for k, v in each.items() if k != "last_used"} for each in state["pool"]["rollouts"]]
     parts = {
         "groups": {"delayed": [prompts[uid] for uid in old["delayed"]], "flights": flights, "sent": old["sent"]},
-        "prefix": {**old["scheduler"], "waiting": jobs, "samples": {}},  # its `yields` say nothing of their evidence
+        "prefix": {**old["scheduler"], "waiting": jobs},
         "replay": {**state["pool"], "rollouts": rollouts},
     }
     return {name: state[name] for name in ("tokenizer", "snapshot", "prompts")} | {"parts": parts, "columns": None}
+
+
+def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
+    """It could hold a prefix gate's evidence, and pilots. A group that ended with its pilot now counts as one whose
+    other episodes crashed."""
+    parts = dict(state["parts"])
+    flights = [{k: v for k, v in each.items() if k != "pilot"} for each in parts["groups"]["flights"]]
+    parts["groups"] = {**parts["groups"], "flights": flights}
+    if prefix := parts.get("prefix"):
+        parts["prefix"] = {name: prefix[name] for name in ("rng", "controllers", "waiting")}
+    return {**state, "parts": parts}

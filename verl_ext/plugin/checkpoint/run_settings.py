@@ -13,6 +13,8 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from verl_ext.choices import CHOICES
+
 _INCIDENTAL = re.compile(
     r"^(ray_kwargs|transfer_queue|ext\.plugin|trainer\.(device|resume_mode|resume_from_path))(\.|$)"
     r"|(^|\.)(_target_|\w+_dir|(experiment|project)_name|\w*profiler|prometheus)(\.|$)"
@@ -36,11 +38,13 @@ _ABSENT = object()
 
 
 def settings_of(config: DictConfig) -> dict[str, Any]:
-    """Dotted key -> value."""
+    """Dotted key -> value. Replay's keys count only where it is on."""
+    replays = OmegaConf.select(config, "ext.replay.enable")
     return {
         key: stored(key, value)
         for key, value in _leaves(config)
         if not _INCIDENTAL.search(key) and (_is_declared(key) or not _SECRET.search(key))
+        if replays or not key.startswith("ext.replay.") or key == "ext.replay.enable"
     }
 
 
@@ -66,12 +70,16 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[st
 
 
 def defining_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    """The changes that make another run: of its model, seed, learning rate or choice."""
+    """The changes that make another run: of its model, seed, learning rate or choice.
+
+    A run whose choice no longer exists goes on under whichever the user gives.
+    """
 
     def is_one_folder(key: str) -> bool:
         return key in _MODELS and os.path.realpath(str(saved[key])) == os.path.realpath(str(current[key]))
 
     keys = [key for key in _DEFINING if key in saved and key in current and not is_one_folder(key)]
+    keys = [key for key in keys if key != "ext.name" or saved[key] in CHOICES]
     return differences({key: saved[key] for key in keys}, {key: current[key] for key in keys})
 
 

@@ -17,8 +17,6 @@ def cautions(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
     n = config.actor_rollout_ref.rollout.n
     for key, conflict in narrow(config, read_ext(config))[1].items() if is_requested(config) else ():
         yield f"auto leaves ext.{key} off. {conflict}."
-    if ext.prompts.enable and ext.prompts.pilot >= n:
-        yield f"ext.prompts.pilot={ext.prompts.pilot} does nothing: it is no less than a whole group of {n}."
     if ext.majority_ratio is not None and "majority_ratio" not in ext.left_to_auto and ext.majority_ratio > n - 2:
         yield f"ext.majority_ratio={ext.majority_ratio:g} does nothing: it keeps every rollout of a group of {n}."
     if ext.skip_unused_passes and ext.majority_ratio and passes_whole_groups(config):

@@ -26,8 +26,7 @@ def forecast_step(config: DictConfig, ext: ExtConfig) -> dict[str, str]:
         lines["Auto"] = Auto(ext).explain()
         ext = Auto(ext).settings()
     if ext.prompts.enable:
-        pilot = f"; a doubtful one is tried with {ext.prompts.pilot} rollouts" if 0 < ext.prompts.pilot < n else ""
-        lines["Prompt memory"] = f"a prompt without signal sits out up to {ext.prompts.max_rest} epochs{pilot}"
+        lines["Prompt memory"] = f"a prompt without signal sits out up to {ext.prompts.max_rest} epochs"
     if ext.majority_ratio:
         lines["Thinning"] = (
             f"a group trains its minority, and up to {ext.majority_ratio:g} times as many of its majority; "

@@ -242,15 +242,6 @@ def _prefix_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
 def _memory_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
     if not scores_decide(config):
         yield f"ext.prompts.enable=true needs {_scores_alone(config)}. Set ext.prompts.enable=false."
-    if not ext.prompts.pilot:
-        return
-    if manager := _foreign_manager(config):
-        yield f"{manager}, so it can't run a pilot. Derive it from AgentLoopManagerTQ, or set ext.prompts.pilot=0."
-    if config.reward.reward_model.enable and not config.reward.reward_model.enable_resource_pool:
-        yield (
-            f"ext.prompts.pilot={ext.prompts.pilot} needs scores during generation, but a reward model that shares the "
-            "trainer's GPUs gives them after it. Set ext.prompts.pilot=0."
-        )
 
 
 def _foreign_manager(config: DictConfig) -> str | None:

@@ -15,7 +15,6 @@ from verl_ext.errors import ExtError
 from verl_ext.plugin.rows import to_rows
 from verl_ext.plugin.workers import AGENT_NAME
 from verl_ext.plugin.workers.agent_loop import COLUMN, pack_job
-from verl_ext.plugin.workers.pilots import PILOT
 
 
 def to_prompt(row: Mapping[str, Any], group_size: int) -> Prompt:
@@ -45,16 +44,8 @@ def with_prefixes(batch: TensorDict, flights: Mapping[str, Request], default_age
     for row in to_rows(batch.select("uid", "agent_name", strict=False)):
         request = flights.get(row["uid"])
         jobs.append(pack_job(row.get("agent_name", default_agent), request.prefix if request else Prefix()))
-    return _with_columns(batch, tu.get_tensordict({COLUMN: jobs}, {"agent_name": AGENT_NAME}))
-
-
-def with_pilots(batch: TensorDict, flights: Mapping[str, Request]) -> TensorDict:
-    pilots = [flights[uid].pilot if uid in flights else 0 for uid in batch.get("uid").tolist()]
-    return _with_columns(batch, tu.get_tensordict({PILOT: pilots})) if any(pilots) else batch
-
-
-def _with_columns(batch: TensorDict, more: TensorDict) -> TensorDict:
-    """``batch`` is left as it is. Even a shallow ``clone``, or an assignment, would copy a column cell by cell."""
+    more = tu.get_tensordict({COLUMN: jobs}, {"agent_name": AGENT_NAME})
+    # Even a shallow clone of the batch, or an assignment, would copy a column cell by cell.
     return TensorDict({**dict(batch.items()), **dict(more.items())}, batch.batch_size)
 
 

@@ -92,15 +92,13 @@ class ExtTrainer(PPOTrainer):
         def generate_sequences(batch: TensorDict) -> None:
             if "validate" not in batch:
                 with self._own_time():
-                    batch = prompts.with_pilots(batch, self._step.queue.flights)
-                    if self.ext.prefix.enable:
-                        batch = prompts.with_prefixes(batch, self._step.queue.flights, default_agent)
+                    batch = prompts.with_prefixes(batch, self._step.queue.flights, default_agent)
             agent_loop_manager.generate_sequences(batch)
 
         manager = agent_loop_manager
         if self.ext.left_to_auto:
             print(f"verl_ext: {self._step.auto.explain()}", flush=True)
-        if self.ext.prefix.enable or (self.ext.prompts.enable and self.ext.prompts.pilot):
+        if self.ext.prefix.enable:
             prompts.require_plugin(manager.agent_loop_workers)
             manager = Proxy(manager, generate_sequences=generate_sequences)
         super().fit(manager)
@@ -172,8 +170,8 @@ class ExtTrainer(PPOTrainer):
         return batch
 
     def _get_required_batch_multiple(self, dp_size: int) -> int:
-        self._dp_size, self._batch_multiple = dp_size, super()._get_required_batch_multiple(dp_size)
-        return self._batch_multiple
+        self._dp_size = dp_size
+        return super()._get_required_batch_multiple(dp_size)
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
         passes, keys = self._passes, self._passes.keys_of(batch)
@@ -222,11 +220,7 @@ class ExtTrainer(PPOTrainer):
 
     def _update_actor(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
         actor = self.config.actor_rollout_ref.actor
-        whole = len(batch)
-        if self._selection.unrolled:  # the optimizer steps as often as if every group had been rolled in full
-            whole = self._selection.batch_rows + self._selection.unrolled
-            whole += -whole % self._batch_multiple
-        mini_batches = whole // (actor.ppo_mini_batch_size * self.config.actor_rollout_ref.rollout.n)
+        mini_batches = len(batch) // (actor.ppo_mini_batch_size * self.config.actor_rollout_ref.rollout.n)
         self._optimizer_steps += mini_batches * actor.ppo_epochs
         if not self.ext.changes_updates:
             self._step.work.trained.update(batch.keys)

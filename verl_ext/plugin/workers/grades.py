@@ -3,15 +3,12 @@
 import functools
 from array import array
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 from verl_ext.plugin.settings import is_requested
 
 GRADE = "verl_ext_grade"
 """The entry of the last output's ``extra_fields``: the score, and then each output's number of tokens with a loss."""
-latest_score: ContextVar[float | None] = ContextVar("latest_score", default=None)
-"""Of the episode that the current task runs."""
 
 
 def noting_grades(compute_score: Callable) -> Callable:
@@ -21,7 +18,6 @@ def noting_grades(compute_score: Callable) -> Callable:
         final = outputs[-1]
         if final.reward_score is not None and is_requested(worker.config):
             (score,) = array("f", [final.reward_score])  # rounded as verl stores it
-            latest_score.set(score)
             tokens = [len(each.response_mask) - list(each.response_mask).count(0) for each in outputs]
             final.extra_fields = {**final.extra_fields, GRADE: [score, *tokens]}
 
