@@ -1,4 +1,5 @@
 import base64
+import html
 import json
 import os
 import random
@@ -6,6 +7,7 @@ import re
 import shutil
 import subprocess
 import zlib
+from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
@@ -44,24 +46,25 @@ class Page:
     def __init__(self, folder, *options):
         self.path = folder.parent / "page.html"
         assert main(["inspect", str(folder), "--out", str(self.path), *options]) == 0
-        index, self._texts, _ = re.findall("<script.*?>(.*?)</script>", self.path.read_text(), re.DOTALL)
-        self.index = json.loads(index)
-        self.groups = {group["uid"]: group for group in self.index["groups"]}
+        index, groups, _ = re.findall("<script.*?>(.*?)</script>", text := self.path.read_text(), re.DOTALL)
+        self.index, self.listed = json.loads(index), json.loads(groups)
+        self.groups = {group["uid"]: group for group in self.listed}
+        self.notes = html.unescape(re.search('id="notes".*?>(.*?)</p>', text)[1])
 
-    def text(self, row):
-        start, end, own_input, prefix = row["text"]
-        data = zlib.decompress(base64.b64decode(self._texts[start:end]))
-        return data[:own_input].decode(), data[own_input:][:prefix].decode(), data[own_input + prefix :].decode()
+
+def unpack(text):
+    return zlib.decompress(base64.b64decode(text)).decode()
 
 
 def test_the_page_holds_what_happened_to_each_rollout(dumps):
     page = Page(dumps)
-    assert list(page.groups) == ["a_1", "b", "c", "d", "e"] and "all 5 groups of 3 steps" in page.index["notes"][0]
+    assert list(page.groups) == ["a_1", "b", "c", "d", "e"] and "all 5 groups of 3 steps" in page.notes
     assert [group["outcome"] for group in page.groups.values()] == ["mixed", "failed", "mixed", "passed", "mixed"]
-    assert [group["prompt"] for group in page.groups.values()] == [0, 1, 0, 2, 0]
-    assert [prompt["title"] for prompt in page.index["prompts"]] == [f"A {MARKUP}", "B", "D"]
+    prompts = json.loads(unpack(page.index["prompts"]))
+    questions = [prompts[group["prompt"]]["text"].split("\n")[3] for group in page.groups.values()]
+    assert questions == [f"A {MARKUP}", "B", f"A {MARKUP}", "D", f"A {MARKUP}"] and len(prompts) == 3
     child = page.groups["c"]
-    assert page.text(child["rows"][1]) == ("", MARKUP, "new 1") and child["rows"][1]["replays"] == [[10, 3]]
+    assert unpack(child["rows"][1]["output"]) == f"{MARKUP}new 1" and child["rows"][1]["replays"] == [[10, 3]]
     assert child["parent"] == page.groups["a_1"]["rows"][0]["uid"]
     totals = {"step": 2, "groups": 2, "rows": 8, "prefixed": 1, "left_out": 2, "mixed": 1, "passed": 1}
     assert page.index["steps"][1] == totals and page.index["steps"][2]["replayed"] == 2
@@ -79,11 +82,11 @@ def test_large_dumps_are_sampled_by_whole_prompts_and_the_page_says_so(tmp_path)
         groups = (rows_of(step, f"{step}-{n}", f"P{n}", 1, rng.randbytes(3000).hex()) for n in range(50))
         write(tmp_path / "dumps", step, *groups)
     page = Page(tmp_path / "dumps", "--megabytes", "1")
-    visits = sorted(sum(group["prompt"] == n for group in page.groups.values()) for n in range(50))
-    assert 0.8e6 < page.path.stat().st_size < 1.05e6 and set(visits[visits.count(0) + 1 :]) == {4}
+    visits = sorted(Counter(group["prompt"] for group in page.listed).values())
+    assert 0.8e6 < page.path.stat().st_size < 1.05e6 and set(visits[1:]) == {4}
     assert all(len(group["rows"]) == 4 for group in page.groups.values())
-    assert f"{len(page.groups)} of the 200 groups" in page.index["notes"][0]
-    assert f"leaves out {800 - 4 * len(page.groups)} of 800 rollouts" in page.index["notes"][0]
+    assert f"{len(page.groups)} of the 200 groups" in page.notes
+    assert f"leaves out {800 - 4 * len(page.groups)} of 800 rollouts" in page.notes
     assert [each["rows"] for each in page.index["steps"]] == [200] * 4
 
 
@@ -92,10 +95,10 @@ def test_stock_dumps_without_uids_and_with_a_cut_line(tmp_path):
     (tmp_path / "dumps").mkdir()
     text = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows).encode()
     (tmp_path / "dumps" / "3.jsonl").write_bytes(text[: text.rindex("é".encode()) + 1])
-    index = Page(tmp_path / "dumps").index
-    verdicts = [[row.get("passed") for row in group["rows"]] for group in index["groups"]]
-    assert verdicts == [[True, None, False], [False, True, None]] and index["steps"][0]["step"] == 3
-    assert "no ext field" in index["notes"][1] and "Skipped 1 cut-off line" in index["notes"][2]
+    page = Page(tmp_path / "dumps")
+    verdicts = [[row.get("passed") for row in group["rows"]] for group in page.listed]
+    assert verdicts == [[True, None, False], [False, True, None]] and page.index["steps"][0]["step"] == 3
+    assert "no ext field" in page.notes and "Skipped 1 cut-off line" in page.notes
 
 
 @pytest.mark.parametrize(
@@ -125,7 +128,7 @@ def test_in_a_browser_markup_stays_text_and_the_parent_is_one_link_away(dumps):
     elements = browse(page, "step=2&bucket=hard")
     tags = [tag for tag, _, _ in elements]
     assert tags.count("script") == 3 and "img" not in tags and ["title", {}, "verl-ext inspect"] in elements
-    assert [text for _, attributes, text in elements if attributes.get("class") == "title"] == [f"A {MARKUP}"]
+    assert [text.split("\n")[0] for _, own, text in elements if own.get("class") == "title"] == [f"A {MARKUP}"]
     (link,) = (attributes["href"] for _, attributes, _ in elements if attributes.get("id") == "parent")
     texts = [text for _, _, text in browse(page, link[1:])]
     assert {"Step 1: 1 of 4 passed", "prefix for step 2", "replayed in step ", "step 10: 3 of 4"} <= set(texts)

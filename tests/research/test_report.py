@@ -9,6 +9,7 @@ from verl_ext.commands.report.advice import warnings_for
 from verl_ext.commands.report.arms import load_arms
 from verl_ext.commands.report.command import write_report
 from verl_ext.commands.report.comparison import table
+from verl_ext.commands.report.curves import Study
 from verl_ext.commands.report.scores import AesWeights, aes, mean_with_interval, pass_at_k
 from verl_ext.errors import ExtError
 from verl_ext.io.logs import read_metrics
@@ -70,7 +71,7 @@ def test_time_to_a_target_by_hand(tmp_path):
         write_run(tmp_path / "ours-seed2.jsonl", [0.1, 0.2, 0.4, 0.6], **replaying),
         write_run(tmp_path / "ours-seed3.jsonl", [0.1, 0.3], **replaying),
     ]
-    rows = {row[0].strip(): row[1:] for row in table(load_arms(runs, []), "grpo", AesWeights(), target=0.35)}
+    rows = {row[0].strip(): row[1:] for row in table(Study(load_arms(runs, []), "grpo", 0.35), AesWeights())}
     assert rows[""] == ["grpo", "ours"] and rows["Mean, %"] == ["50.0", "50.0 ± 17.3"]
     assert rows["AES"] == ["0.000", "-0.067 ± 1.501"]  # of 0.8, 0.8 and -1.8
     assert rows["Seeds that reach 35.0%"] == ["1 of 1", "2 of 3"]
@@ -104,7 +105,7 @@ def test_a_log_that_begins_at_a_resume_says_so(tmp_path):
 def test_the_scores_of_verl_0_2_are_read(tmp_path):
     lines = (f"step:{step} - timing_s/step:3.0 - val/test_score/sums:0.{step}6\n" for step in range(1, 6))
     (tmp_path / "old.log").write_text("".join(lines))
-    assert ["sums, %", "56.0"] in table(load_arms([str(tmp_path / "old.log")], []), "old", AesWeights())
+    assert ["sums, %", "56.0"] in table(Study(load_arms([str(tmp_path / "old.log")], []), "old"), AesWeights())
 
 
 def test_where_time_and_tokens_went_by_hand(tmp_path):
@@ -115,7 +116,7 @@ def test_where_time_and_tokens_went_by_hand(tmp_path):
         write_run(tmp_path / "counted.jsonl", [0.1, 0.2], **counts),
         write_run(tmp_path / "released.jsonl", [0.1, 0.2], **{"ext/rows/replayed": 2}),
     ]
-    rows = {row[0].strip(): row[1:] for row in table(load_arms(runs, []), "stock", AesWeights())}
+    rows = {row[0].strip(): row[1:] for row in table(Study(load_arms(runs, []), "stock"), AesWeights())}
     assert [rows[name][0] for name in ("generation", "log-probs", "update", "other")] == ["5.0", "1.0", "3.0", "1.0"]
     assert rows["Tokens generated a step"] == ["400", "2.50M", "400"]
     assert rows["Tokens trained a step"] == ["600", "200", "n/a"]
@@ -132,7 +133,7 @@ def test_where_time_and_tokens_went_by_hand(tmp_path):
 def test_a_reward_that_is_not_an_accuracy_has_no_percent_and_no_aes(tmp_path, scores, extra, best):
     text = "".join(record(step, score, **extra) for step, score in enumerate(scores))
     (tmp_path / "run.jsonl").write_text(text.replace("/acc/", "/reward/"))
-    rows = {row[0]: row[1:] for row in table(load_arms([str(tmp_path / "run.jsonl")], []), "run", AesWeights())}
+    rows = {row[0]: row[1:] for row in table(Study(load_arms([str(tmp_path / "run.jsonl")], []), "run"), AesWeights())}
     assert rows["a"] == rows["Mean"] == [best] and "AES" not in rows and "%" not in str(rows)
 
 

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from verl_ext.commands.report.curves import crossing, smooth, target_of
+from verl_ext.commands.report.curves import Study, crossing, smooth, target_of
 from verl_ext.commands.report.verdict import describe_baseline, judge
 
 SCORE = "val-core/a/acc/mean@1"
@@ -80,7 +80,7 @@ def test_a_fall_is_said_first_with_each_arms_last_score(tail):
     text = text_of([run(RISE)] * 3, fallen)
     assert text.startswith("fell from 61.0% to 2.0% in 3 of its 3 seeds. It ended 48.0 points lower")
     assert "at 2.0%, and the baseline at 50.0%. It reached the target (48.0%)" in text
-    assert describe_baseline({"a": fallen, "b": [run(RISE)]}, "a").startswith("fell from 61.0% to 2.0%")
+    assert describe_baseline(Study({"a": fallen, "b": [run(RISE)]}, "a")).startswith("fell from 61.0% to 2.0%")
 
 
 def test_one_fallen_seed_is_not_hidden_by_the_mean():

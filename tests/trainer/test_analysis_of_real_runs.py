@@ -13,6 +13,7 @@ from verl_ext.cli import main
 from verl_ext.commands.report import spending
 from verl_ext.commands.report.arms import load_arms
 from verl_ext.commands.report.comparison import table
+from verl_ext.commands.report.curves import Study
 from verl_ext.commands.report.scores import AesWeights
 from verl_ext.core.prompts.keys import prompt_key
 from verl_ext.core.prompts.results import from_lines
@@ -185,7 +186,7 @@ def test_report_finds_every_figure_in_verls_log(runs, tmp_path, capsys):
 @pytest.mark.parametrize("log", ["log", "tensorboard_log", "wandb"])
 def test_every_kind_of_log_of_one_run_gives_the_same_table(runs, log):
     def rows(name):
-        found = table(load_arms([f"ours={run.folder / name}"], notes := []), "ours", AesWeights())
+        found = table(Study(load_arms([f"ours={run.folder / name}"], notes := []), "ours"), AesWeights())
         assert not notes
         return found
 

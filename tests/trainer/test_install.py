@@ -140,7 +140,6 @@ def test_the_installed_demo_learns_on_loopback_within_8_gib(source, from_wheel, 
     assert (
         len(output.splitlines()) < 30 and "actor_rollout_ref" in (tmp_path / "verl-ext-demo" / "verl.log").read_text()
     )
-    assert (tmp_path / "verl-ext-demo" / "demo.png").read_bytes().startswith(b"\x89PNG")
     report, rollouts = (Path(line.partition("): ")[2]).read_text() for line in output.splitlines()[-2:])
     assert "Score against wall time" in report and "all 112 groups of 7 steps" in rollouts
     assert 2**30 < peak < 8 * 2**30

@@ -7,7 +7,6 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from verl_ext.commands.demo.summary import HELD_OUT, plot, table
 from verl_ext.commands.inspect.gather import Wanted
 from verl_ext.commands.inspect.page import write_inspection
 from verl_ext.commands.launcher import start, stopped_early
@@ -20,6 +19,7 @@ from verl_ext.overrides import quote
 from verl_ext.tasks import running_sums
 
 TRAINING_PROBLEMS, HELD_OUT_PROBLEMS = 2048, 256
+HELD_OUT = "val-core/running_sums/acc/mean@1"
 
 
 def _overrides(folder: Path, steps: int) -> list[str]:
@@ -64,14 +64,12 @@ def run_demo(folder: Path, steps: int) -> None:
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         _prepare(folder, progress)
         metrics = _train(folder, steps, progress)
-    plot(metrics, folder / "demo.png")
-    console.print(table(metrics))
+    console.print(f"Held-out pass rate {metrics[0][HELD_OUT]:.1%} -> {metrics[steps][HELD_OUT]:.1%} in {steps} steps")
     write_report([f"both={folder / 'metrics.jsonl'}"], folder / "report.html", None, AesWeights())
     write_inspection(folder / "dumps", folder / "inspect.html", Wanted(), PrefixConfig())
     results = {
-        "Plot": "demo.png",
         "verl's log": "verl.log",
-        "Where the time and tokens went (verl-ext report)": "report.html",
+        "Plots of learning, time and tokens (verl-ext report)": "report.html",
         "What happened to each rollout (verl-ext inspect)": "inspect.html",
     }
     console.print("\n".join(f"{title}: {folder / name}" for title, name in results.items()), soft_wrap=True)

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from verl_ext.commands.inspect.sample import Sample
 from verl_ext.config import PrefixConfig
 from verl_ext.io import dumps
-from verl_ext.io.dumps import DumpedRow, Replay
+from verl_ext.io.dumps import DumpedRow
 
 _FILES_BACK = 20
 """How far before the chosen steps to look for their parents."""
@@ -31,8 +31,7 @@ class Gathered:
     sample: Sample
     totals: dict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     """By step, of all of its groups."""
-    replays: dict[str, list[Replay]] | None = None
-    """By the uid of a row in the sample. None if the dumps have no record."""
+    has_replays: bool = False
     has_ext: bool = False
     cut_off: dict[Path, int] = field(default_factory=dict)
 
@@ -52,14 +51,13 @@ def gather(path: Path, wanted: Wanted, most_bytes: float, config: PrefixConfig) 
             if not parents or (looked_back := looked_back + 1) > _FILES_BACK:
                 continue
         _take_in(dumps.read_dump(file, config, found.cut_off), wanted, parents, found)
-    if (replays := dumps.read_replays(path)) is not None:
-        kept = {row.uid for group in found.sample.groups.values() for row in group.rows}
-        found.replays = defaultdict(list)
-        for replay in replays:
-            if replay.step in found.totals:
-                found.totals[replay.step]["replayed"] += 1
-            if replay.uid in kept:
-                found.replays[replay.uid].append(replay)
+    rows = {row["uid"]: row for group in found.sample.groups.values() for row in group.rows}
+    found.has_replays = (replays := dumps.read_replays(path)) is not None
+    for step, uid, weight in replays or ():
+        if step in found.totals:
+            found.totals[step]["replayed"] += 1
+        if uid in rows:
+            rows[uid].setdefault("replays", []).append([step, weight])
     return found
 
 
@@ -84,7 +82,5 @@ def _take_in(rows: Iterable[DumpedRow], wanted: Wanted, parents: set[str], found
 
 
 def _missing_parents(sample: Sample) -> set[str]:
-    parents = {row.ext.get("parent") for group in sample.groups.values() for row in group.rows[:1]}
-    return {dumps.split_uid(each)[0] for each in parents if each and isinstance(each, str)} - {
-        name for _, name in sample.groups
-    }
+    parents = {dumps.split_uid(str((group.first.ext or {}).get("parent") or ""))[0] for group in sample.groups.values()}
+    return parents - {"", *(name for _, name in sample.groups)}

@@ -1,11 +1,17 @@
 // Text from a run enters the document only as text nodes. The address holds the view, so links and Back work.
-"use strict";
 
 const byId = (id) => document.getElementById(id);
 const index = JSON.parse(byId("index").textContent);
-const texts = byId("texts").textContent;
+index.groups = JSON.parse(byId("kept").textContent);
+index.prompts = JSON.parse(await unpack(index.prompts));
 const FILTERS = ["step", "which", "bucket", "outcome", "find"];
 const MOST_LISTED = 600;
+
+// A title leaves out the lines that all prompts begin with, which are their template's.
+const prompts = Object.values(index.prompts);
+let opening = prompts.length > 1 ? prompts[0].text : "";
+for (const { text } of prompts) while (!text.startsWith(opening)) opening = opening.replace(/[^\n]*\n?$/, "");
+for (const prompt of prompts) prompt.title = prompt.text.slice(opening.length, opening.length + 200);
 
 const rowsByUid = new Map();
 const children = new Map();
@@ -29,13 +35,17 @@ const tag = (text, kind = "") => text && element("span", { class: `tag ${kind}` 
 const episodesOf = (group) => [...new Map(group.rows.map((row) => [row.episode, row])).values()];
 const passesOf = (group) => `${episodesOf(group).filter((row) => row.passed).length} of ${episodesOf(group).length}`;
 
-async function unpack([start, end, inputBytes, prefixBytes]) {
-  const packed = Uint8Array.from(atob(texts.slice(start, end)), (character) => character.charCodeAt(0));
+async function unpack(text) {
+  const packed = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
   const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"));
-  const bytes = await new Response(stream).arrayBuffer();
-  const part = (from, to) => new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes.slice(from, to));
-  const cut = inputBytes + prefixBytes;
-  return { input: part(0, inputBytes), prefix: part(inputBytes, cut), rest: part(cut) };
+  return new TextDecoder("utf-8", { ignoreBOM: true }).decode(await new Response(stream).arrayBuffer());
+}
+
+// Python counts characters by code points.
+async function splitAtCut(row) {
+  const characters = [...(await unpack(row.output))];
+  const cut = row.prefix_chars ?? 0;
+  return { prefix: characters.slice(0, cut).join(""), rest: characters.slice(cut).join("") };
 }
 
 function currentView() {
@@ -77,7 +87,7 @@ function totalsOf(view) {
 
 function marksOf(group) {
   const mark = (row) => {
-    const [kind, sign] = row.passed === undefined ? ["", "?"] : row.passed ? ["pass", "✓"] : ["fail", "✗"];
+    const [kind, sign] = row.passed === null ? ["", "?"] : row.passed ? ["pass", "✓"] : ["fail", "✗"];
     return element("span", { class: `${kind} ${row.weight === 0 ? "out" : ""}` }, sign);
   };
   return element("span", { class: "marks" }, episodesOf(group).slice(0, 16).map(mark));
@@ -113,25 +123,25 @@ function folded(attributes, summary, fill) {
   return details;
 }
 
-function promptBox(label, place, part) {
+function promptBox(label, text) {
   return folded({ class: "prompt" }, element("summary", {}, label), async (details) => {
-    details.append(element("pre", {}, (await unpack(place))[part]));
+    details.append(element("pre", {}, await text));
   });
 }
 
 async function showText(details, row) {
-  let { prefix, rest } = await unpack(row.text);
+  let { prefix, rest } = await splitAtCut(row);
   let label = row.prefix_tokens ? "end of the prefix" : "";
   const child = children.get(row.uid)?.[0];
   if (child && !label) {
-    const taken = (await unpack(child.rows[0].text)).prefix;
+    const taken = (await splitAtCut(child.rows[0])).prefix;
     if (taken && rest.startsWith(taken)) {
       [prefix, rest, label] = [taken, rest.slice(taken.length), `cut here for step ${child.step}`];
     }
   }
   const cut = label && element("span", { class: "cut", "data-label": label });
   const box = element("pre", {}, prefix && element("span", { class: "prefix" }, prefix), cut, rest);
-  if (row.text[2]) details.append(promptBox("This output's own prompt", row.text, "input"));
+  if (row.input) details.append(promptBox("This output's own prompt", unpack(row.input)));
   details.append(box);
   if (cut) box.scrollTop = cut.offsetTop - box.clientHeight / 2;
 }
@@ -149,7 +159,7 @@ function laterUses(row) {
 }
 
 function rollout(group, row, place, view) {
-  const [kind, verdict] = row.passed === undefined ? ["", "ungraded"] : row.passed ? ["pass", "✓"] : ["fail", "✗"];
+  const [kind, verdict] = row.passed === null ? ["", "ungraded"] : row.passed ? ["pass", "✓"] : ["fail", "✗"];
   const siblings = group.rows.filter((each) => each.episode === row.episode);
   const cells = [
     `#${row.episode}${siblings.length > 1 ? `, part ${siblings.indexOf(row) + 1}` : ""}`,
@@ -186,8 +196,8 @@ function showGroup(group, view) {
       tag(each.bucket, "bucket"),
     ]);
   const headings = ["Rollout", "Reward", "Weight", "|Advantage|", "Tokens", "Prefix", "Later"];
-  const question = promptBox("Prompt", prompt.text, "rest");
-  question.open = prompt.text[1] - prompt.text[0] < 600;
+  const question = promptBox("Prompt", prompt.text);
+  question.open = prompt.text.length < 800;
   byId("group").replaceChildren(
     element("h2", {}, `Step ${group.step}: ${passesOf(group)} passed`, tag(group.bucket, "bucket")),
     element("p", { class: "quiet" }, group.uid),
@@ -226,9 +236,6 @@ function move(by) {
   filter();
 }
 
-byId("source").textContent = index.source;
-byId("notes").textContent = index.notes.join(" ");
-byId("which-label").hidden = !index.hasReplays;
 byId("step").append(new Option("all"), ...index.steps.map((each) => new Option(each.step)));
 const buckets = new Set(index.groups.map((group) => group.bucket).filter(Boolean));
 byId("bucket").append(...[...buckets].sort().map((name) => new Option(name)));

@@ -1,10 +1,12 @@
 """Keeps as much of the dumps as a page can hold, in one pass and in bounded memory."""
 
+import base64
 import hashlib
 import heapq
+import math
 import zlib
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from verl_ext.io.dumps import DumpedRow
 
@@ -12,32 +14,13 @@ _BYTES_FOR_A_ROW = 300
 """Besides its text. It also bounds the number of rows, which is what a browser is slow to take in."""
 
 
-class Text(NamedTuple):
-    """The UTF-8 of a row's own input, its prefix and its new text, compressed as one."""
-
-    packed: bytes
-    input_bytes: int
-    prefix_bytes: int
-
-
-class KeptRow(NamedTuple):
-    uid: str | None
-    episode: int
-    score: float
-    passed: bool | None
-    ext: dict[str, Any]
-    text: Text
-
-
 @dataclass
 class KeptGroup:
-    step: int
-    uid: str | None
-    prompt: bytes
+    first: DumpedRow
+    prompt: str
     """A hash of its text and its ground truth."""
-    input: str
-    truth: Any
-    rows: list[KeptRow] = field(default_factory=list)
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    """As the page reads them."""
     size: int = 0
 
 
@@ -52,15 +35,14 @@ class Sample:
         self.groups: dict[tuple[int, str], KeptGroup] = {}
         self.is_whole = True
         self._room = most_bytes
-        self._leaving: list[tuple[bytes, int, str]] = []  # a heap
-        self._left: tuple[bytes, int] = (b"", 0)
+        self._leaving: list[tuple[str, int, str]] = []  # a heap
+        self._left = ("", 0)
 
     def open(self, row: DumpedRow) -> None:
         """``row`` is the first of a group that is wanted."""
-        prompt = hashlib.blake2b(_encode(f"{row.input}\0{row.truth}"), digest_size=12).digest()
+        prompt = hashlib.blake2b(f"{row.input}\0{row.truth}".encode(errors="replace"), digest_size=12).hexdigest()
         if (prompt, row.step) > self._left:
-            group = KeptGroup(row.step, row.group if row.uid else None, prompt, row.input, row.truth)
-            self.groups[row.step, row.group] = group
+            self.groups[row.step, row.group] = group = KeptGroup(row, prompt)
             heapq.heappush(self._leaving, (prompt, row.step, row.group))
             self._spend(group, len(row.input) // 2)
 
@@ -68,11 +50,12 @@ class Sample:
         if (group := self.groups.get((row.step, row.group))) is None:
             return
         ext = row.ext or {}
-        cut = ext["prefix_chars"] if type(ext.get("prefix_chars")) is int else 0
-        text = pack(row.input if row.input != group.input else "", row.output[:cut], row.output[cut:])
-        episode = len(group.rows) if row.episode is None else row.episode
-        group.rows.append(KeptRow(row.uid, episode, row.score, row.passed, ext, text))
-        self._spend(group, len(text.packed) * 4 // 3 + _BYTES_FOR_A_ROW)
+        numbers = {name: ext.get(name) for name in ("weight", "advantage", "tokens", "prefix_tokens", "prefix_chars")}
+        kept = {name: value for name, value in {**numbers, "score": row.score}.items() if _is_number(value)}
+        kept |= {"uid": row.uid, "episode": len(group.rows) if row.episode is None else row.episode}
+        own_input = pack(row.input) if row.input != group.first.input else ""
+        group.rows.append({**kept, "passed": row.passed, "input": own_input, "output": (output := pack(row.output))})
+        self._spend(group, len(own_input) + len(output) + _BYTES_FOR_A_ROW)
 
     def _spend(self, group: KeptGroup, size: int) -> None:
         group.size += size
@@ -83,10 +66,9 @@ class Sample:
             self._left, self.is_whole = (prompt, step), False
 
 
-def pack(own_input: str, prefix: str, rest: str) -> Text:
-    parts = [_encode(each) for each in (own_input, prefix, rest)]
-    return Text(zlib.compress(b"".join(parts), 3), len(parts[0]), len(parts[1]))
+def pack(text: str) -> str:
+    return base64.b64encode(zlib.compress(text.encode(errors="replace"), 3)).decode()
 
 
-def _encode(text: str) -> bytes:
-    return text.encode(errors="replace")
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

@@ -1,12 +1,34 @@
-"""Warnings, in plain words, about a run whose methods are not doing their job."""
+"""Warnings, in plain words, about gaps in a log, and about a run whose methods are not doing their job."""
 
 import math
 from collections.abc import Iterator
 
+from verl_ext.commands.report import curves
 from verl_ext.core.prefix.buckets import Bucket
-from verl_ext.io.logs import Metrics, series, weighted_mean
+from verl_ext.io.logs import Metrics, resumed_at, series, weighted_mean
 
 _FEW_GROUPS = 10
+
+
+def warnings(study: curves.Study) -> Iterator[str]:
+    for name, runs in study.arms.items():
+        for index, run in enumerate(runs, start=1):
+            for text in (*warnings_for(run), *_gaps(run, study.benchmarks)):
+                yield f"{name}{f', run {index}' if len(runs) > 1 else ''}: {text}"
+    if not study.benchmarks:
+        yield "The runs share no validation benchmark, so accuracy is not compared. Set trainer.test_freq."
+
+
+def _gaps(run: Metrics, shared: list[str]) -> Iterator[str]:
+    if shared and (others := curves.benchmarks_of(run).difference(shared)):
+        yield f"Not every run has {', '.join(sorted(others))}, so the scores leave that out."
+    if shared and all(curves.length(values, shared) is None for values in run.values()):
+        yield "Its log has no validation lengths or crashes, so it has no AES. Any choice of +ext= logs them."
+    if first := resumed_at(run):
+        yield f"Its log starts at step {first} of a resumed run. Add the run's earlier logs."
+    steps = range(first or 1, max(run) + 1)
+    if missing := [step for step in steps if "timing_s/step" not in run.get(step, ())]:
+        yield f"{len(missing)} of its {len(steps)} steps have no timing, from step {missing[0]} on."
 
 
 def warnings_for(run: Metrics) -> Iterator[str]:
@@ -31,17 +53,18 @@ def warnings_for(run: Metrics) -> Iterator[str]:
 
 def _low_yield_warnings(run: Metrics) -> Iterator[str]:
     """For each bucket whose share of groups with signal is over two standard errors below that of fresh prompts."""
-    if (fresh := _unprefixed_yield(run)) is None:
-        return
-    low = {}
+    groups, valid = (sum(series(run, f"ext/groups/{name}").values()) for name in ("complete", "valid"))
+    yields = {}
     for bucket in Bucket:
         key = f"ext/prefix/{bucket.value}"
-        groups = sum(series(run, f"{key}/groups").values())
-        empty = weighted_mean(run, f"{key}/no_signal_share", f"{key}/groups")
-        if groups >= _FEW_GROUPS and empty is not None:
-            error = math.sqrt(max(fresh * (1 - fresh), 0) / groups)
-            if 1 - empty < fresh - 2 * error:
-                low[bucket] = 1 - empty
+        count = sum(series(run, f"{key}/groups").values())
+        share = 1 - (weighted_mean(run, f"{key}/no_signal_share", f"{key}/groups") or 0)
+        groups, valid = groups - count, valid - count * share
+        if count >= _FEW_GROUPS:
+            yields[bucket] = share, count
+    fresh = valid / groups if groups > 0 else 0
+    deviation = math.sqrt(max(fresh * (1 - fresh), 0))
+    low = {bucket: share for bucket, (share, count) in yields.items() if share < fresh - 2 * deviation / count**0.5}
     good_sides = {"hard", "easy"} - {"hard" if bucket.is_hard else "easy" for bucket in low}
     remedy = f"ext.prefix.sides={good_sides.pop()}" if good_sides else "ext.prefix.enable=false"
     for bucket, share in low.items():
@@ -49,14 +72,3 @@ def _low_yield_warnings(run: Metrics) -> Iterator[str]:
             f"Bucket {bucket.value} yields less than fresh prompts: {share:.0%} of its groups had signal, "
             f"against {fresh:.0%}. Consider {remedy}."
         )
-
-
-def _unprefixed_yield(run: Metrics) -> float | None:
-    """The share of unprefixed groups with signal."""
-    groups, valid = (sum(series(run, f"ext/groups/{name}").values()) for name in ("complete", "valid"))
-    for bucket in Bucket:
-        key = f"ext/prefix/{bucket.value}"
-        count = sum(series(run, f"{key}/groups").values())
-        groups -= count
-        valid -= count * (1 - (weighted_mean(run, f"{key}/no_signal_share", f"{key}/groups") or 0))
-    return valid / groups if groups > 0 else None

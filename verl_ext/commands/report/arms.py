@@ -66,7 +66,7 @@ def default_baseline(arms: Arms) -> str:
 
     def distance(name: str) -> int:
         if (choice := re.split("[-/]", name)[-1]) in CHOICES:
-            return 2 if CHOICES[choice] else 0
+            return 1 if choice == "skip" else 2 if CHOICES[choice] else 0
         return 0 if all(map(is_stock, arms[name])) else 1 if all(map(only_skips, arms[name])) else 2
 
     return min(arms, key=distance)

@@ -1,36 +1,13 @@
 """Compares runs with a baseline: the table of ``verl-ext report``."""
 
 import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 
 from verl_ext.commands.report import curves, spending
-from verl_ext.commands.report.curves import Arms, show_score
+from verl_ext.commands.report.curves import Seed, Study
 from verl_ext.commands.report.scores import AesWeights, aes
 from verl_ext.core.scores import scores
-from verl_ext.io.logs import Metrics, resumed_at
-
-
-@dataclass(frozen=True)
-class Validation:
-    by_benchmark: dict[str, float]
-    mean: float
-    length: float | None
-    crashed: float | None
-
-
-def _validations(runs: Sequence[Metrics], benchmarks: Sequence[str]) -> tuple[list[Validation], list[Validation]]:
-    """The best of each run, and the last of each that did not stop short."""
-
-    def at(run: Metrics, points: curves.Curve, step: int) -> Validation:
-        values = run[step]
-        extras = curves.length(values, benchmarks), curves.crashes(values, benchmarks)
-        return Validation(scores(values), points[step], *extras)
-
-    found = [curves.curve(run, benchmarks) for run in runs]
-    pairs = [(run, points) for run, points in zip(runs, found, strict=True) if points]
-    best = [at(run, points, curves.best_step(points)) for run, points in pairs]
-    return best, [at(run, points, max(points)) for run, points in pairs if not curves.is_short(points, found)]
+from verl_ext.io.logs import resumed_at
 
 
 def spread(values: Sequence[float | None], form: str) -> str:
@@ -44,79 +21,65 @@ def spread(values: Sequence[float | None], form: str) -> str:
     return f"{mean:{form}}{unit}" + (f" ± {statistics.stdev(known):{form}}{unit}" if len(known) > 1 else "")
 
 
-def target_of(arms: Arms, baseline: str, given: float | None) -> float | None:
-    benchmarks = curves.shared_benchmarks(arms)
-    found = [curves.curve(run, benchmarks) for run in arms[baseline]]
-    return given if given is not None or not any(found) else curves.target_of(found)
-
-
-def table(arms: Arms, baseline: str, weights: AesWeights, target: float | None = None) -> list[list[str]]:
+def table(study: Study, weights: AesWeights) -> list[list[str]]:
     """One column for each arm, and the names first."""
-    rows = [["", *arms], ["Seeds", *(str(len(runs)) for runs in arms.values())]]
-    steps = ([max(run) + 1 - (resumed_at(run) or 1) for run in runs] for runs in arms.values())
+    arms = study.arms.values()
+    rows = [["", *study.arms], ["Seeds", *(str(len(runs)) for runs in arms)]]
+    steps = ([max(run) + 1 - (resumed_at(run) or 1) for run in runs] for runs in arms)
     rows.append(["Steps logged", *(spread(each, ".0f") for each in steps)])
-    if curves.shared_benchmarks(arms) and (target := target_of(arms, baseline, target)) is not None:
-        rows += [*_score_rows(arms, baseline, weights), *_cost_rows(arms, target)]
-    return rows + list(_spending_rows(arms))
-
-
-def _score_rows(arms: Arms, baseline: str, weights: AesWeights) -> Iterator[list[str]]:
-    benchmarks = curves.shared_benchmarks(arms)
-    peaks, lasts = {}, {}
-    for name, runs in arms.items():
-        peaks[name], lasts[name] = _validations(runs, benchmarks)
-
-    def row(label: str, about: Sequence[str], values: Sequence[Sequence[float]]) -> list[str]:
-        if curves.are_accuracies(arms, about):
-            return [f"{label}, %", *(spread([100 * score for score in each], ".1f") for each in values)]
-        return [label, *(spread(each, ".4g") for each in values)]
-
-    for name in benchmarks:
-        yield row(name, [name], [[each.by_benchmark[name] for each in found] for found in peaks.values()])
-    yield row("Mean", benchmarks, [[each.mean for each in found] for found in peaks.values()])
-    yield ["Crashed episodes", *(spread([each.crashed for each in found], ",.0f") for found in peaks.values())]
-    yield ["Response tokens", *(spread([each.length for each in found], ",.1f") for found in peaks.values())]
-    if curves.are_accuracies(arms, benchmarks):
-        accuracy = statistics.fmean([each.mean for each in peaks[baseline]] or [0])
-        length = statistics.fmean([each.length for each in peaks[baseline] if each.length] or [0])
-
-        def score(each: Validation) -> float | None:
-            is_defined = accuracy and length
-            return aes(each.mean, each.length, accuracy, length, weights) if each.length and is_defined else None
-
-        yield ["AES", *(spread([score(each) for each in found], ".3f") for found in peaks.values())]
-    yield row("Last mean", benchmarks, [[each.mean for each in found] for found in lasts.values()])
-    yield ["Last crashed episodes", *(spread([each.crashed for each in found], ",.0f") for found in lasts.values())]
-
-
-def _cost_rows(arms: Arms, target: float) -> Iterator[list[str]]:
-    benchmarks = curves.shared_benchmarks(arms)
-
-    def arrivals(runs: Sequence[Metrics]) -> Iterator[tuple[Metrics, curves.Crossing]]:
-        for run in runs:
-            if found := curves.crossing(curves.curve(run, benchmarks), target):
-                yield run, found
-
-    reached = [list(arrivals(runs)) for runs in arms.values()]
-    counts = (f"{len(found)} of {len(runs)}" for found, runs in zip(reached, arms.values(), strict=True))
-    yield [f"Seeds that reach {show_score(target, curves.are_accuracies(arms, benchmarks))}", *counts]
-
-    def after(found: Sequence[tuple[Metrics, curves.Crossing]], measure: spending.Measure | None) -> str:
-        if any(crossing.step and not crossing.gap for _, crossing in found):
-            return "unknown"
-        if measure is None:
-            return spread([crossing.step for _, crossing in found], ".1f")
-        return spread([spending.total_until(run, measure, crossing.step) for run, crossing in found], ",.0f")
-
-    for label, measure in (("steps", None), ("tokens", spending.tokens("generated")), ("seconds", spending.seconds)):
-        yield [f"  after {label}", *(after(found, measure) for found in reached)]
-
-
-def _spending_rows(arms: Arms) -> Iterator[list[str]]:
+    if study.benchmarks and study.target is not None:
+        rows += [*_score_rows(study, weights), *_cost_rows(study, study.target)]
     measures: list[tuple[str, spending.Measure, str]] = [("Seconds a step", spending.seconds, ",.1f")]
     measures += [(f"  {name}", spending.phase(name), ",.1f") for name in (*spending.PHASES, "other")]
     measures += [(f"Tokens {kind} a step", spending.tokens(kind), ",.0f") for kind in spending.TOKENS]
     for label, measure, form in measures:
-        cells = [spread([spending.per_step(run, measure) for run in runs], form) for runs in arms.values()]
+        cells = [spread([spending.per_step(run, measure) for run in runs], form) for runs in arms]
         if set(cells) != {"n/a"}:
-            yield [label, *cells]
+            rows.append([label, *cells])
+    return rows
+
+
+def _score_rows(study: Study, weights: AesWeights) -> Iterator[list[str]]:
+    shared, arms = study.benchmarks, study.seeds.items()
+    best = {name: [seed.run[curves.best_step(seed.points)] for seed in seeds if seed.points] for name, seeds in arms}
+    last = {name: [seed.run[max(seed.points)] for seed in seeds if not seed.is_short] for name, seeds in arms}
+
+    def row(label: str, validations: dict, read: Callable, form: str) -> list[str]:
+        return [label, *(spread([read(values, shared) for values in each], form) for each in validations.values())]
+
+    def mean(values: dict[str, float], names: Sequence[str]) -> float:
+        return statistics.fmean(scores(values)[name] for name in names)
+
+    def score_row(label: str, validations: dict, names: Sequence[str]) -> list[str]:
+        unit, scale, form = (", %", 100, ".1f") if curves.are_accuracies(study.arms, names) else ("", 1, ".4g")
+        return row(label + unit, validations, lambda values, _: scale * mean(values, names), form)
+
+    def efficiency(values: dict[str, float], names: Sequence[str]) -> float | None:
+        accuracy = statistics.fmean([mean(each, names) for each in best[study.baseline]] or [0])
+        length = statistics.fmean([n for each in best[study.baseline] if (n := curves.length(each, names))] or [0])
+        own = curves.length(values, names)
+        return aes(mean(values, names), own, accuracy, length, weights) if own and accuracy and length else None
+
+    yield from (score_row(name, best, [name]) for name in shared)
+    yield score_row("Mean", best, shared)
+    yield row("Crashed episodes", best, curves.crashes, ",.0f")
+    yield row("Response tokens", best, curves.length, ",.1f")
+    if study.percent:
+        yield row("AES", best, efficiency, ".3f")
+    yield score_row("Last mean", last, shared)
+    yield row("Last crashed episodes", last, curves.crashes, ",.0f")
+
+
+def _cost_rows(study: Study, target: float) -> Iterator[list[str]]:
+    def after(seeds: Sequence[Seed], measure: spending.Measure | None) -> str:
+        reached = [(seed.run, seed.crossing) for seed in seeds if seed.crossing]
+        if any(crossing.step and not crossing.gap for _, crossing in reached):
+            return "unknown"
+        if measure is None:
+            return spread([crossing.step for _, crossing in reached], ".1f")
+        return spread([spending.total_until(run, measure, crossing.step) for run, crossing in reached], ",.0f")
+
+    counts = (f"{sum(bool(seed.crossing) for seed in seeds)} of {len(seeds)}" for seeds in study.seeds.values())
+    yield [f"Seeds that reach {study.show(target)}", *counts]
+    for label, measure in (("steps", None), ("tokens", spending.tokens("generated")), ("seconds", spending.seconds)):
+        yield [f"  after {label}", *(after(seeds, measure) for seeds in study.seeds.values())]

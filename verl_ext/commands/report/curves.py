@@ -32,10 +32,6 @@ def length(values: Mapping[str, float], benchmarks: Sequence[str]) -> float | No
     return statistics.fmean(values[name] for name in names) if values.keys() >= set(names) else None
 
 
-def show_score(score: float, is_accuracy: bool) -> str:
-    return f"{score:.1%}" if is_accuracy else f"{score:.4g}"
-
-
 def benchmarks_of(run: Metrics) -> set[str]:
     return {name for values in run.values() for name in scores(values)}
 
@@ -82,7 +78,7 @@ def noise(points: Curve) -> float:
     return statistics.median(misses) / (0.6745 * 1.5**0.5) if misses else 0.0
 
 
-def is_short(points: Curve, seeds: Sequence[Curve]) -> bool:
+def _is_short(points: Curve, seeds: Sequence[Curve]) -> bool:
     """Whether it stopped well before the longest of its arm's ``seeds``."""
     return not points or max(points) < _FULL_LENGTH * max(max(each, default=0) for each in seeds)
 
@@ -91,7 +87,7 @@ def start_and_peak(baseline: Sequence[Curve]) -> tuple[float, float]:
     """The mean score at the first validation, and the highest smoothed score that every seed of full length has."""
     first = min(min(points) for points in baseline if points)
     start = statistics.fmean(points[first] for points in baseline if first in points)
-    return start, min(max(smooth(points).values()) for points in baseline if not is_short(points, baseline))
+    return start, min(max(smooth(points).values()) for points in baseline if not _is_short(points, baseline))
 
 
 def target_of(baseline: Sequence[Curve]) -> float:
@@ -120,3 +116,29 @@ def crossing(points: Curve, target: float) -> Crossing | None:
     if len(smoothed) > 1 and points[smoothed[-1][0]] >= lowest and smoothed[-1][1] >= target - 4 * noise(points):
         return Crossing(smoothed[-1][0], smoothed[-1][0] - smoothed[-2][0])
     return None
+
+
+class Seed(NamedTuple):
+    run: Metrics
+    points: Curve
+    is_short: bool
+    crossing: Crossing | None
+
+
+class Study:
+    """The arms, scored on the same benchmarks. Without a ``target``, that comes from the baseline's peak."""
+
+    def __init__(self, arms: Arms, baseline: str, target: float | None = None, benchmarks: Sequence[str] = ()) -> None:
+        self.arms, self.baseline = arms, baseline
+        self.benchmarks = list(benchmarks) or shared_benchmarks(arms)
+        self.percent = are_accuracies(arms, self.benchmarks)
+        found = {name: [curve(run, self.benchmarks) for run in runs] for name, runs in arms.items()}
+        self.target = target_of(found[baseline]) if target is None and any(found[baseline]) else target
+        self.seeds: dict[str, list[Seed]] = {name: [] for name in arms}
+        for name, runs in arms.items():
+            for run, points in zip(runs, found[name], strict=True):
+                arrival = None if self.target is None else crossing(points, self.target)
+                self.seeds[name].append(Seed(run, points, _is_short(points, found[name]), arrival))
+
+    def show(self, score: float) -> str:
+        return f"{score:.1%}" if self.percent else f"{score:.4g}"

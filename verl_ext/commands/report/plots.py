@@ -1,156 +1,122 @@
-"""The report's figures, as PNG bytes."""
+"""The report's figures. Each is a PNG in base64, or "" if the logs have no data for it."""
 
+import base64
 import io
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import matplotlib
 import numpy as np
+import pandas
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from verl_ext.commands.report import spending
-from verl_ext.commands.report.curves import Arms, are_accuracies, curve, shared_benchmarks, smooth
+from verl_ext.commands.report.curves import Arms, Study, smooth
 from verl_ext.core.prefix.buckets import Bucket
-from verl_ext.io.logs import Metrics, series
+from verl_ext.io.logs import series
 
-Lines = Mapping[str, Sequence[Mapping[int, float]]]
-"""label -> one curve for each seed"""
-COST = "Where the time went"
 _PASSES = "ext/groups/passes/"
 _MAX_POINTS = 100
 _SHADES = ("#27435f", "#e0b04c", "#5fa8a0", "#c3c9d1")  # none is an arm's colour
 
 
-def figures(arms: Arms, target: float | None) -> Iterator[tuple[str, str, bytes]]:
-    """(section, title, image), leaving out those that the logs have no data for."""
+@matplotlib.rc_context({"text.parse_math": False})  # a run's name is not a formula
+def sections(study: Study) -> dict[str, dict[str, str]]:
+    """heading -> title -> image"""
 
-    def by_arm(name: str) -> Lines:
-        return {arm: [series(run, name) for run in runs] for arm, runs in arms.items()}
+    def by_arm(name: str, percent: bool = False) -> str:
+        return _lines({arm: [series(run, name) for run in runs] for arm, runs in study.arms.items()}, percent)
 
-    benchmarks = shared_benchmarks(arms)
-    accuracy = {arm: [curve(run, benchmarks) for run in runs] for arm, runs in arms.items()}
-    percent = are_accuracies(arms, benchmarks)
-    yield from _against_time(arms, benchmarks, target, percent)
     phases = {name: spending.phase(name) for name in (*spending.PHASES, "other")}
-    yield from _bars("Seconds a step", arms, phases, stacked=True)
-    yield from _bars("Tokens a step", arms, {kind: spending.tokens(kind) for kind in spending.TOKENS}, stacked=False)
-    yield from _lines("Learning", "Validation score, mean of benchmarks", accuracy, percent=percent)
-    yield from _lines("Learning", "Training score", by_arm("critic/score/mean"))
-    yield from _lines("Learning", "Valid groups in a step", by_arm("ext/groups/valid"))
-    yield from _histogram(arms)
-    yield from _lines("Replay", "Mean age of replayed rows, in steps", by_arm("ext/replay/age_mean"))
-    yield from _lines("Replay", "Replayed tokens that were clipped", by_arm("ext/replay/clip_fraction"), percent=True)
-    for arm, runs in arms.items():
+    scores = {arm: [seed.points for seed in seeds] for arm, seeds in study.seeds.items()}
+    found = {
+        "Where the time went": {
+            "Score against wall time, for each seed": _against_time(study),
+            "Seconds a step": _bars(study.arms, phases, stacked=True),
+            "Tokens a step": _bars(study.arms, {kind: spending.tokens(kind) for kind in spending.TOKENS}),
+        },
+        "Learning": {
+            "Validation score, mean of benchmarks": _lines(scores, study.percent),
+            "Training score": by_arm("critic/score/mean"),
+            "Valid groups in a step": by_arm("ext/groups/valid"),
+            "Groups by their number of passes": _histogram(study.arms),
+        },
+        "Replay": {
+            "Mean age of replayed rows, in steps": by_arm("ext/replay/age_mean"),
+            "Replayed tokens that were clipped": by_arm("ext/replay/clip_fraction", percent=True),
+        },
+    }
+    for arm, runs in study.arms.items():
         for name, title in (("pass_rate", "Pass rate"), ("ratio", "Prefix ratio"), ("no_signal_share", "No signal")):
             lines = {each.value: [series(run, f"ext/prefix/{each.value}/{name}") for run in runs] for each in Bucket}
-            yield from _lines(f"Prefix buckets of {arm}", title, lines, percent=True)
+            found.setdefault(f"Prefix buckets of {arm}", {})[title] = _lines(lines, percent=True)
+    return found
 
 
-def _against_time(
-    arms: Arms, benchmarks: Sequence[str], target: float | None, percent: bool
-) -> Iterator[tuple[str, str, bytes]]:
-    timed = []
-    for colour, (arm, runs) in enumerate(arms.items()):
-        for run in runs:
-            points = curve(run, benchmarks)
-            if points and (totals := spending.running_total(run, spending.seconds, max(points))) is not None:
-                timed.append((arm, f"C{colour}", totals[list(points)], points))
-    if not timed:
-        return
-    longest = max(times[-1] for _, _, times, _ in timed)
+def _against_time(study: Study) -> str:
+    timed = [
+        (arm, f"C{colour}", totals[list(points)], points)
+        for colour, (arm, seeds) in enumerate(study.seeds.items())
+        for run, points, *_ in seeds
+        if points and (totals := spending.running_total(run, spending.seconds, max(points))) is not None
+    ]
+    longest = max((times[-1] for _, _, times, _ in timed), default=0)
     unit, size = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 300 else ("seconds", 1)
-    axes, handles = _axes(), {}
+    axes, handles = _axes(f"{unit} of training", study.percent), {}
     for arm, shade, times, points in timed:
         axes.plot(times / size, list(points.values()), ".", color=shade, markersize=3, alpha=0.4)
         (handles[arm],) = axes.plot(times / size, list(smooth(points).values()), color=shade, linewidth=1.2)
-    if target is not None:
-        axes.axhline(target, color="grey", linestyle=":")
-    axes.set_xlabel(f"{unit} of training")
-    if percent:
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-    title = "Score against wall time, for each seed"
-    yield COST, title, _render(axes, list(handles.values()), list(handles))
+    if study.target is not None:
+        axes.axhline(study.target, color="grey", linestyle=":")
+    return _render(axes, handles)
 
 
-def _bars(
-    title: str, arms: Arms, measures: Mapping[str, spending.Measure], stacked: bool
-) -> Iterator[tuple[str, str, bytes]]:
-    def mean(runs: Sequence[Metrics], measure: spending.Measure) -> float:
-        return float(np.mean([each for run in runs if (each := spending.per_step(run, measure)) is not None] or [0]))
-
-    values = np.array([[mean(runs, measure) for runs in arms.values()] for measure in measures.values()])
-    if not values.any():
-        return
-    axes, places, height = _axes(), np.arange(len(arms)), 0.7 / len(measures)
-    for index, (row, shade) in enumerate(zip(values, _SHADES, strict=False)):
-        if stacked:
-            axes.barh(places, row, 0.6, left=values[:index].sum(axis=0), color=shade)
-        else:
-            axes.barh(places - 0.35 + (index + 0.5) * height, row, height, color=shade)
-    axes.set_yticks(places, map(_short, arms), parse_math=False)
+def _bars(arms: Arms, measures: Mapping[str, spending.Measure], stacked: bool = False) -> str:
+    axes, handles, places, left = _axes(), {}, np.arange(len(arms)), np.zeros(len(arms))
+    for index, (name, measure) in enumerate(measures.items()):
+        means = [
+            [each for run in runs if (each := spending.per_step(run, measure)) is not None] for runs in arms.values()
+        ]
+        row, height = np.array([np.mean(each or [0]) for each in means]), 0.7 / len(measures)
+        bars = (places, row, 0.6, left) if stacked else (places - 0.35 + (index + 0.5) * height, row, height)
+        handles[name], left = axes.barh(*bars, color=_SHADES[index]), left + row
+    axes.set_yticks(places, map(_short, arms))
     axes.set_ylim(len(arms) - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}") if stacked else EngFormatter(sep=""))
     axes.grid(False, axis="y")
-    axes.set_axisbelow(True)
-    yield COST, title, _render(axes, list(axes.containers), list(measures))
+    return _render(axes, handles) if left.any() else ""
 
 
-def _lines(section: str, title: str, lines: Lines, percent: bool = False) -> Iterator[tuple[str, str, bytes]]:
-    if not any(any(curves) for curves in lines.values()):
-        return
-    axes, labels = _axes(), []
+def _lines(lines: Mapping[str, Sequence[Mapping[int, float]]], percent: bool) -> str:
+    """Each label has a curve for each seed, and a band spans them. A long run is averaged in bins."""
+    axes, handles = _axes("step", percent), {}
     for colour, (label, curves) in enumerate(lines.items()):
-        if any(curves):
-            steps, mean, low, high = _over_seeds(curves)
-            axes.plot(steps, mean, color=f"C{colour}", marker=".", markersize=4)
-            axes.fill_between(steps, low, high, color=f"C{colour}", alpha=0.15, linewidth=0)
-            labels.append(label)
-    axes.set_xlabel("step")
+        if width := math.ceil(max(map(len, curves)) / _MAX_POINTS):
+            seeds = pandas.DataFrame(curves).T
+            bins = seeds.groupby(seeds.index // width * width).mean()
+            (handles[label],) = axes.plot(bins.mean(axis=1), color=f"C{colour}", marker=".", markersize=4)
+            axes.fill_between(bins.index, bins.min(axis=1), bins.max(axis=1), color=f"C{colour}", alpha=0.15, lw=0)
+    return _render(axes, handles)
+
+
+def _histogram(arms: Arms) -> str:
+    axes, handles, width = _axes("passes in the group", percent=True), {}, 0.8 / len(arms)
+    for index, (arm, runs) in enumerate(arms.items()):
+        counts = pandas.DataFrame(values for run in runs for values in run.values()).filter(regex=f"^{_PASSES}").sum()
+        if counts.any():
+            places = [int(name.removeprefix(_PASSES)) - 0.4 + (index + 0.5) * width for name in counts.index]
+            handles[arm] = axes.bar(places, counts / counts.sum(), width, color=f"C{index}")
+    return _render(axes, handles)
+
+
+def _axes(label: str = "", percent: bool = False) -> Axes:
+    axes = Figure(figsize=(4.2, 2.9), layout="constrained").add_subplot(xlabel=label, axisbelow=True)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if percent:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    yield section, title, _render(axes, list(axes.lines), labels)
-
-
-def _over_seeds(curves: Sequence[Mapping[int, float]]) -> np.ndarray:
-    """Steps, and the mean, lowest and highest seed at each. A long run is averaged in bins."""
-    width = math.ceil(max(map(len, curves)) / _MAX_POINTS)
-    by_step = defaultdict(list)
-    for values in curves:
-        bins = defaultdict(list)
-        for step, value in values.items():
-            bins[step // width * width].append(value)
-        for step, members in bins.items():
-            by_step[step].append(np.mean(members))
-    return np.array([(step, np.mean(each), min(each), max(each)) for step, each in sorted(by_step.items())]).T
-
-
-def _pass_counts(runs: Sequence[Metrics]) -> Counter[int]:
-    counts: Counter[int] = Counter()
-    for values in (values for run in runs for values in run.values()):
-        counts.update({int(name[len(_PASSES) :]): int(n) for name, n in values.items() if name.startswith(_PASSES)})
-    return counts
-
-
-def _histogram(arms: Arms) -> Iterator[tuple[str, str, bytes]]:
-    counts = {arm: (colour, found) for colour, (arm, runs) in enumerate(arms.items()) if +(found := _pass_counts(runs))}
-    if not counts:
-        return
-    axes, width = _axes(), 0.8 / len(counts)
-    for index, (colour, found) in enumerate(counts.values()):
-        places = np.array(list(found)) - 0.4 + (index + 0.5) * width
-        axes.bar(places, np.array(list(found.values())) / found.total(), width, color=f"C{colour}")
-    axes.set_xlabel("passes in the group")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    yield "Learning", "Groups by their number of passes", _render(axes, list(axes.containers), list(counts))
-
-
-def _axes() -> Axes:
-    axes = Figure(figsize=(4.2, 2.9), layout="constrained").subplots()
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     return axes
@@ -160,17 +126,11 @@ def _short(label: str) -> str:
     return label if len(label) <= 24 else f"…{label[-23:]}"
 
 
-def _render(axes: Axes, handles: list, labels: list[str]) -> bytes:
-    image = io.BytesIO()
-    with matplotlib.rc_context({"text.parse_math": False}):  # a run's name is not a formula
-        labels = [f" {_short(label)}" for label in labels]
-        axes.figure.legend(
-            handles,
-            labels,
-            loc="outside upper center",
-            frameon=False,
-            ncols=3 if max(map(len, labels)) < 11 and len(labels) == 3 else 2,
-            fontsize="small",
-        )
-        axes.figure.savefig(image, format="png", dpi=130)  # type: ignore[union-attr]
-    return image.getvalue()
+def _render(axes: Axes, handles: dict) -> str:
+    if not handles:
+        return ""
+    labels = [f" {_short(label)}" for label in handles]  # matplotlib hides a label that starts with an underscore
+    columns = 3 if max(map(len, labels)) < 11 and len(labels) == 3 else 2
+    axes.figure.legend(handles.values(), labels, loc="outside upper center", frameon=False, ncols=columns, fontsize=8)
+    axes.figure.savefig(image := io.BytesIO(), format="png", dpi=130)  # type: ignore[union-attr]
+    return base64.b64encode(image.getvalue()).decode()

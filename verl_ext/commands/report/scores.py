@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
 def pass_at_k(samples: int, passes: int, k: int) -> float:
@@ -19,8 +19,7 @@ def mean_with_interval(per_problem: Sequence[float]) -> tuple[float, float, floa
     return mean, max(centre - radius, 0), min(centre + radius, 1)
 
 
-@dataclass(frozen=True)
-class AesWeights:
+class AesWeights(NamedTuple):
     """The defaults are O1-Pruner's (arXiv 2501.12570)."""
 
     length: float = 1

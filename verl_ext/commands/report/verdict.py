@@ -3,14 +3,13 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from verl_ext.commands.report import curves, spending
-from verl_ext.commands.report.curves import FEWEST_VALIDATIONS, Arms, Crossing, Curve
-from verl_ext.commands.report.endings import compare_endings, describe_fall, ending
+from verl_ext.commands.report.curves import FEWEST_VALIDATIONS, Arms, Seed, Study
+from verl_ext.commands.report.endings import compare_endings, describe_fall
 from verl_ext.commands.report.intervals import Seeds, half_width, seeds_to_tell
-from verl_ext.io.logs import Metrics, resumed_at
+from verl_ext.io.logs import resumed_at
 
 USUAL_SEEDS = 3
 _SMALLEST_OF_INTEREST = 1.1
@@ -25,18 +24,11 @@ class Estimate(NamedTuple):
     high: float
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     text: str
     estimate: Estimate | None = None
     claims_difference: bool = False
     """In the time to the target."""
-
-
-class _Seed(NamedTuple):
-    run: Metrics
-    points: Curve
-    crossing: Crossing | None
 
 
 class _Arrival(NamedTuple):
@@ -50,44 +42,30 @@ class _Arrival(NamedTuple):
 def judge(arms: Arms, baseline: str, target: float | None = None) -> dict[str, Verdict]:
     """For each arm but the baseline. Without a ``target``, it comes from the baseline's peak."""
     shared = curves.shared_benchmarks(arms)
-    verdicts = {}
-    for name in (name for name in arms if name != baseline):
-        pair = {each: arms[each] for each in (baseline, name)}
-        verdicts[name] = _judge(pair, shared or curves.shared_benchmarks(pair), target)
-    return verdicts
+    pairs = {name: {baseline: arms[baseline], name: runs} for name, runs in arms.items() if name != baseline}
+    return {
+        name: _judge(Study(pair, baseline, target, shared), name, target is not None) for name, pair in pairs.items()
+    }
 
 
-def describe_baseline(arms: Arms, baseline: str) -> str:
-    role = "the baseline." if len(arms) > 1 else "the only arm, so there is no verdict. Add a baseline's runs."
-    benchmarks = curves.shared_benchmarks(arms)
-    found = [curves.curve(run, benchmarks) for run in arms[baseline]]
-    fall = describe_fall(found, curves.are_accuracies(arms, benchmarks))
+def describe_baseline(study: Study) -> str:
+    role = "the baseline." if len(study.arms) > 1 else "the only arm, so there is no verdict. Add a baseline's runs."
+    fall = describe_fall(study, study.baseline)
     return f"{fall}. It is {role}" if fall else role
 
 
-def _judge(pair: Arms, benchmarks: Sequence[str], target: float | None) -> Verdict:
-    """``pair`` holds the baseline, and then the arm."""
-    runs = list(pair.values())
-    found = [[curves.curve(run, benchmarks) for run in each] for each in runs]
-    if not all(map(any, found)):
+def _judge(study: Study, name: str, is_given: bool) -> Verdict:
+    theirs, ours = study.seeds[study.baseline], study.seeds[name]
+    if study.target is None or not all(any(seed.points for seed in seeds) for seeds in (theirs, ours)):
         return Verdict(
             f"{_TOO_LITTLE}: it and the baseline share no validation benchmark. Set trainer.test_freq, and the same "
             "data.val_files."
         )
-    percent = curves.are_accuracies(pair, benchmarks)
-    level = curves.target_of(found[0]) if target is None else target
-    theirs, ours = (
-        [_Seed(run, points, curves.crossing(points, level)) for run, points in zip(*arm, strict=True)]
-        for arm in zip(runs, found, strict=True)
-    )
     kept = _telling(theirs, is_baseline=True), _telling(ours, is_baseline=False)
-    goal = f"the target ({curves.show_score(level, percent)})"
-    obstacle = _obstacle(*kept, goal, is_given=target is not None)
+    goal = f"the target ({study.show(study.target)})"
+    obstacle = _obstacle(*kept, goal, is_given)
     speed = Verdict(f"{_TOO_LITTLE}: {obstacle}") if obstacle else _compare(*kept, goal)
-
-    theirs_end, our_end = (ending(*arm, benchmarks) for arm in zip(runs, found, strict=True))
-    end, lead = compare_endings(our_end, theirs_end, percent)
-    fall = describe_fall(found[1], percent)
+    (end, lead), fall = compare_endings(study, name), describe_fall(study, name)
     ends_first = lead < 0 or fall or (lead > 0 and not speed.claims_difference)
     first, *rest = filter(None, (fall, end, speed.text) if ends_first else (speed.text, end))
     sentences = [
@@ -96,25 +74,23 @@ def _judge(pair: Arms, benchmarks: Sequence[str], target: float | None) -> Verdi
     for whose, seeds, used in zip(("the baseline's", "its"), (theirs, ours), kept, strict=True):
         if short := len(seeds) - len(used):
             sentences.append(f"The times leave out {short} of {whose} {len(seeds)} seeds, which stopped too early")
-    return replace(speed, text=". ".join([first, *sentences]) + ".")
+    return speed._replace(text=". ".join([first, *sentences]) + ".")
 
 
-def _telling(seeds: Sequence[_Seed], is_baseline: bool) -> list[_Seed]:
+def _telling(seeds: Sequence[Seed], is_baseline: bool) -> list[Seed]:
     """Without the short seeds that have no curve, and the baseline's that stopped before any other had arrived.
 
     The latter stay in another arm, where leaving out a seed that was stopped for being slow would flatter it.
     """
-    found = [each.points for each in seeds]
     earliest = min((each.crossing.step for each in seeds if each.crossing), default=0) if is_baseline else 0
     return [
         each
         for each in seeds
-        if not curves.is_short(each.points, found)
-        or (len(each.points) >= FEWEST_VALIDATIONS and max(each.points) >= earliest)
+        if not each.is_short or (len(each.points) >= FEWEST_VALIDATIONS and max(each.points) >= earliest)
     ]
 
 
-def _obstacle(theirs: Sequence[_Seed], ours: Sequence[_Seed], goal: str, is_given: bool) -> str | None:
+def _obstacle(theirs: Sequence[Seed], ours: Sequence[Seed], goal: str, is_given: bool) -> str | None:
     seeds = [("the baseline", each) for each in theirs] + [("this arm", each) for each in ours]
     if (fewest := min(len(each.points) for _, each in seeds)) < FEWEST_VALIDATIONS:
         return (
@@ -141,10 +117,10 @@ def _obstacle(theirs: Sequence[_Seed], ours: Sequence[_Seed], goal: str, is_give
     return None
 
 
-def _arrivals(seeds: Sequence[_Seed], is_timed: bool) -> list[_Arrival]:
+def _arrivals(seeds: Sequence[Seed], is_timed: bool) -> list[_Arrival]:
     """In seconds or in steps. Empty if a run lacks the timings."""
     arrivals = []
-    for run, points, found in seeds:
+    for run, points, _, found in seeds:
         step, gap = found or (max(points), 0)
         if not (cost := spending.total_until(run, spending.seconds, step) if is_timed else step):
             return []
@@ -152,7 +128,7 @@ def _arrivals(seeds: Sequence[_Seed], is_timed: bool) -> list[_Arrival]:
     return arrivals
 
 
-def _compare(baseline: Sequence[_Seed], arm: Sequence[_Seed], goal: str) -> Verdict:
+def _compare(baseline: Sequence[Seed], arm: Sequence[Seed], goal: str) -> Verdict:
     theirs, ours, unit = _arrivals(baseline, is_timed=True), _arrivals(arm, is_timed=True), ""
     if not (theirs and ours):
         theirs, ours = _arrivals(baseline, is_timed=False), _arrivals(arm, is_timed=False)
