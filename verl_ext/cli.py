@@ -107,14 +107,17 @@ def _inspect(options: argparse.Namespace) -> None:
 
 
 def _scan(options: argparse.Namespace) -> None:
-    from verl_ext.commands.scan.command import MemoryFile, scan
+    from verl_ext.commands.scan.command import scan
+    from verl_ext.commands.scan.seeding import MemoryBuilder
     from verl_ext.config import PrefixConfig
 
     grading = PrefixConfig(success_threshold=options.success_threshold)
     if options.train_files and not options.memory:
         raise ExtError("--train-files is only for --memory. Name the file to write with that.")
-    memory = options.memory and MemoryFile(options.memory, options.train_files, options.prompt_column)
-    print(scan(options.folder, grading, options.tokenizer, options.log, memory))
+    memory = options.memory and MemoryBuilder(
+        options.memory, options.train_files, options.prompt_column, options.folder
+    )
+    print("\n".join(scan(options.folder, grading, options.tokenizer, options.log, memory)))
 
 
 def _swe(options: argparse.Namespace) -> None:

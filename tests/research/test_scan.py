@@ -1,29 +1,34 @@
-import hashlib
 import itertools
 import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 import unicodedata
-from collections import Counter
 
 import pyarrow.parquet
 import pytest
 
+from verl_ext.choices import configure
 from verl_ext.cli import main
-from verl_ext.commands.scan.groups import DumpedGroup, Outcome
-from verl_ext.commands.scan.play import MOST_ROLLOUTS, PromptSample
+from verl_ext.core.prefix.transcript import Trace
+from verl_ext.core.price import Tokens
 from verl_ext.core.prompts.keys import prompt_key
 from verl_ext.core.prompts.results import from_lines
-from verl_ext.overrides import quote
+from verl_ext.core.records import Advantage, Episode, Prompt, Row, Setup
+from verl_ext.core.step import TrainingStep
+from verl_ext.core.store import MemoryStore, StoredRow
+from verl_ext.core.update.layout import Grid
 
 
 def dump(step, passes, with_uid=True):
     """Groups of 8. A response has 10 tokens if it passes, and 20 if it fails."""
     rows = [
-        {"input": f"prompt{group}", "output": "x" * (35 if index < count else 70), "score": 1 if index < count else -1}
+        {
+            "input": f"prompt{chr(97 + group)}",
+            "output": "x" * (35 if index < count else 70),
+            "score": 1 if index < count else -1,
+        }
         | {"step": step, **({"uid": f"g{group}_{index}_0"} if with_uid else {})}
         for group, count in enumerate(passes)
         for index in range(8)
@@ -72,29 +77,59 @@ def test_a_hand_worked_run(scan, with_uid):
     assert f"without signal: {400 / 1020:.1%}" in estimated and "tau_max=10: 220 rows" in estimated
     # A prompt has 2 tokens. Thinning leaves 12 pairs of a pass and a failure, and skipping leaves 40 rows.
     assert cells(output, "+ext=none")[:3] == [510, 574, 574]
-    assert cells(output, "+ext=thin")[:3] == [510, 12 * 34 / 2, 12 * 34 / 2]
+    assert cells(output, "+ext=auto")[:3] == [510, 12 * 34 / 2, 12 * 34 / 2]
     assert cells(output, "+ext=skip")[2] == (620 + 80) / 2
-    assert cells(output, "+ext=replay")[2] == pytest.approx(574 + 350 / 2, rel=0.05)
+    assert cells(output, "+ext=replay")[2] == 574 + 350 / 2
     assert cells(output, "+ext=prefix")[0] < 510 and "can't know how many steps" in output
 
 
-def test_the_log_gives_seconds_and_tokens_and_the_advice_follows_the_cost(scan, tmp_path):
+def test_the_log_gives_seconds_and_tokens_and_auto_thins_where_training_costs_more(scan, tmp_path):
     """Every prompt passes 1, 4 or 7 times, so thinning is all that can be saved."""
     files = [dump(1, [1, 4, 4, 7] * 4)]
     _, output = scan(*files, options=["--log", write_log(tmp_path / "log.jsonl", 30)])
-    assert cells(output, "+ext=none") == [128 * 30, 128 * 34, 128 * 34, 110, 1, 1]
-    assert cells(output, "+ext=thin")[3] == pytest.approx(30 + 70 * 20 / 32 + 10, abs=0.06)
-    assert "thinning: on" in output and output.endswith("To try: +ext=auto ext.auto.generation_share=0.3\n")
-    assert cells(output, "+ext=auto ext.auto.generation_share=0.3") == cells(output, "+ext=thin")
+    assert cells(output, "+ext=none") == [128 * 30, 128 * 34, 128 * 34, 110, 1]
+    assert cells(output, "+ext=auto")[3] == pytest.approx(30 + 70 * 20 / 32 + 10, abs=0.06)
     _, output = scan(*files, options=["--log", write_log(tmp_path / "log.jsonl", 95)])
-    assert "thinning: off" in output and "replay: on" not in output and "generation_share=0.95\n" in output
+    assert cells(output, "+ext=auto") == cells(output, "+ext=none")
     status, output = scan(*files, options=["--log", write_log(tmp_path / "log.jsonl", 30, **{"ext/rows/skipped": 3})])
     assert status == 1 and "Name a log of stock verl" in output
 
 
-def test_it_says_when_no_group_has_signal(scan):
-    _, output = scan(dump(1, [0, 8] * 4))
-    assert "No group has signal" in output
+def test_a_run_without_signal_has_no_forecast(scan):
+    assert "No group has signal" in scan(dump(1, [0, 8] * 4))[1]
+
+
+def played(ext, passes):
+    """The mean tokens of the product's own step on ``dump``'s groups. A prefixed group ends as its parent did."""
+    store, tokens = MemoryStore(), []
+    step = TrainingStep(ext, Setup(len(passes), 8), store)
+    prompts = (Prompt(str(n), {"raw_prompt": n, "passes": each}, 8) for n, each in enumerate(itertools.cycle(passes)))
+
+    def roll(request, born):
+        count, cut = request.prompt.row["passes"], len(request.prefix.opening)
+        for index in range(8):
+            length = 10 if index < count else 20
+            length = length - length // 2 + cut if cut else length
+            row = Row(f"{request.uid}_{born}_{index}_0", 2 + length, length - cut)
+            store.rows[row.key] = StoredRow(range(row.length), Advantage(row.tokens * (0 < count < 8), row.tokens))
+            trace = Trace([[2, row.length]], tokens_replayed=cut, tokens_generated=row.tokens)
+            yield Episode(request.uid, [row], born, float(index < count), index < count, trace)
+
+    for number in range(1, 31):
+        step.begin(number)
+        episodes = [e for each in step.plan_prompts(len(passes), lambda: [next(prompts)]) for e in roll(each, number)]
+        step.plan_update(step.select(step.observe(episodes)), [each.key for each in episodes], Grid(1, 1))
+        metrics = step.finish().metrics
+        tokens.append([metrics[f"ext/tokens/{kind}"] for kind in Tokens._fields])
+    return [sum(each) / len(each) for each in zip(*tokens[5:], strict=True)]
+
+
+@pytest.mark.parametrize("choice", ["none", "skip", "auto", "replay", "prefix", "both"])
+def test_the_forecast_agrees_with_the_products_step(scan, choice):
+    passes = [0, 1, 8, 4, 0, 2, 8, 7, 0, 5, 6, 3] * 2
+    keys = {"replay.warmup_steps": 0, "prefix.adaptive": False, "auto.generation_share": 0.3}
+    ext = configure(choice, keys)
+    assert cells(scan(dump(1, passes))[1], f"+ext={choice}")[:3] == pytest.approx(played(ext, passes), rel=0.03)
 
 
 def training_row(system, question, truth, **extra):
@@ -115,7 +150,6 @@ def test_the_memory_file_has_each_rows_results_under_its_lasting_key(scan, tmp_p
     status, output = scan("".join(json.dumps(line) + "\n" for line in lines), options=options)
     assert status == 0 and "5 of the 6 training prompts" in output and "less than an epoch" in output
     assert "match no row, and are left out: 1" in output
-    assert shlex.split(output.splitlines()[-1])[-1] == f"ext.prompts.memory={quote(tmp_path / 'my memory.jsonl')}"
     results = dict(from_lines((tmp_path / "my memory.jsonl").read_text().splitlines()))
     found = [results[prompt_key({**row, "raw_prompt": row["prompt"]})] for row in rows[:5]]
     assert [each[:3] for each in found] == [(k, 8 - k, 20 - 10 * k / 8) for k in (0, 1, 2, 3, 8)]
@@ -155,15 +189,6 @@ def test_a_closed_pipe_is_no_error(scan, tmp_path):
     command = [sys.executable, "-m", "verl_ext.cli", "scan", tmp_path / "dumps"]
     assert subprocess.run(command, stdout=writer, stderr=subprocess.PIPE).stderr == b""
     os.close(writer)
-
-
-def test_a_long_run_is_sampled_by_whole_prompts():
-    sample = PromptSample()
-    for epoch, prompt in itertools.product(range(5), range(3000)):
-        key = hashlib.md5(str(prompt).encode()).hexdigest()
-        sample.add(DumpedGroup(epoch, key, False, [Outcome(0, False, 1, 1)] * 8))
-    assert MOST_ROLLOUTS / 2 < 8 * len(sample.groups) <= MOST_ROLLOUTS
-    assert set(Counter(group.key for group in sample.groups).values()) == {5}
 
 
 @pytest.mark.parametrize(

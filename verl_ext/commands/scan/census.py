@@ -1,88 +1,88 @@
 """Counts over all groups of the dumps."""
 
-from collections import Counter
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from verl_ext.commands.scan.groups import DumpedGroup
 from verl_ext.config import PrefixConfig, ReplayConfig
 from verl_ext.core.prefix.buckets import Bucket, classify
 from verl_ext.core.replay.pool import most_rows
+from verl_ext.core.signal import PassCount
 
 BYTES_PER_PROMPT_TOKEN, BYTES_PER_RESPONSE_TOKEN = 28, 68
 
 
 class Census:
     def __init__(self, config: PrefixConfig) -> None:
-        self.totals: Counter = Counter()
-        self.steps: set[int] = set()
+        self.counts: Counter = Counter()
+        self.steps: list[int] = []
+        self.largest_group = 0
+        self.sums: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
+        """Rows, prompt tokens and response tokens: of "all" unprefixed groups, of those with "signal", of the "skewed"
+        ones, and of what is left on average when groups are "thinned"."""
         self._config = config
-        self._group_sizes: Counter[int] = Counter()
-        self._batch_sizes: Counter[int] = Counter()
-
-    @property
-    def group_size(self) -> int:
-        return _commonest(self._group_sizes)
-
-    @property
-    def batch_size(self) -> int:
-        return _commonest(self._batch_sizes)
 
     def add(self, groups: Sequence[DumpedGroup]) -> None:
         """Those of one step."""
-        self.steps.add(groups[0].step)
-        self._batch_sizes[len(groups)] += 1
+        self.steps.append(groups[0].first.step)
         for group in groups:
-            self._add(group)
+            if any(each.passed is None for each in group.outcomes.values()):
+                self.counts["ungraded"] += 1
+            elif group.is_prefixed:
+                self.counts["prefixed"] += 1
+            else:
+                self._add(group)
 
     def _add(self, group: DumpedGroup) -> None:
-        totals = self.totals
-        if not group.is_graded:
-            totals["ungraded"] += 1
-            return
-        count, (scores, _, prompts, responses) = group.count, zip(*group.outcomes, strict=True)
-        self._group_sizes[count.size] += 1
-        totals.update(groups=1, rows=group.rows, prompt=sum(prompts), response=sum(responses))
-        totals["prefixed"] += group.is_prefixed
-        totals[classify(count, self._config) if count.size >= 4 else None] += 1
+        scores, passed, *columns = zip(*group.outcomes.values(), strict=True)
+        count, sizes = PassCount(sum(passed), len(passed)), np.array(columns).T
+        self.largest_group = max(self.largest_group, count.size)
+        self.counts["groups"] += 1
+        self.sums["all"] += sizes.sum(0)
         if len(set(scores)) > 1:
-            totals["signal rows"] += group.rows
-            totals["signal prompt"] += sum(prompts)
-            totals["signal response"] += sum(responses)
+            is_above = np.array(scores) > statistics.fmean(scores)
+            minority, majority = sorted((sizes[is_above], sizes[~is_above]), key=len)
+            self.sums["signal"] += sizes.sum(0)
+            self.sums["thinned"] += minority.sum(0) + len(minority) * majority.mean(0)
         else:
-            totals["flat passing" if count.passes else "flat failing"] += 1
+            self.counts["passing" if count.passes else "failing"] += 1
+        if count.size >= 4 and (bucket := classify(count, self._config)):
+            self.counts.update([bucket, "skewed"])
+            self.sums["skewed"] += sizes.sum(0)
+
+    def rescale(self, prompt: float, response: float) -> float:
+        """Makes these the mean tokens of a row. Returns the factor on the response tokens."""
+        rows = self.sums["all"][0]
+        factors = np.array([1, prompt, response]) * rows / np.maximum(self.sums["all"], 1)
+        for each in self.sums.values():
+            each *= factors
+        return float(factors[2])
 
     def describe(self) -> Iterator[str]:
-        totals, groups, steps = self.totals, self.totals["groups"], self._batch_sizes.total()
+        counts, groups, steps = self.counts, self.counts["groups"], len(self.steps)
         yield (
-            f"Counted: {steps:,} step{'s' * (steps > 1)}, {groups:,} groups of {self.group_size}, "
-            f"{totals['rows']:,} rollouts."
+            f"Counted: {steps:,} step{'s' * (steps > 1)}, {groups:,} groups of {self.largest_group}, "
+            f"{self.sums['all'][0]:,.0f} rollouts."
         )
-        if totals["ungraded"]:
-            yield f"  Left out, for a score that is not a number: {totals['ungraded']:,} groups"
+        if counts["ungraded"]:
+            yield f"  Left out, for a score that is not a number: {counts['ungraded']:,} groups"
+        if counts["prefixed"]:
+            yield f"  Left out, as a stock run has none: {counts['prefixed']:,} prefixed groups"
         yield (
-            f"  Groups without signal: {(totals['flat passing'] + totals['flat failing']) / groups:.1%} "
-            f"({totals['flat failing']:,} all failing, {totals['flat passing']:,} all passing)"
+            f"  Groups without signal: {(counts['passing'] + counts['failing']) / groups:.1%} "
+            f"({counts['failing']:,} all failing, {counts['passing']:,} all passing)"
         )
-        buckets = ", ".join(f"{totals[bucket]:,} {bucket.value}" for bucket in Bucket)
-        skewed = sum(totals[bucket] for bucket in Bucket)
-        yield f"  Groups that prefix sampling would take: {skewed / groups:.1%} ({buckets})"
+        buckets = ", ".join(f"{counts[bucket]:,} {bucket.value}" for bucket in Bucket)
+        yield f"  Groups that prefix sampling would take: {counts['skewed'] / groups:.1%} ({buckets})"
 
-    def estimate(self, scales: tuple[float, float]) -> Iterator[str]:
-        """``scales`` correct the counts of prompt and of response tokens."""
-        totals, replay = self.totals, ReplayConfig()
-        rows = most_rows(replay, totals["signal rows"] / self._batch_sizes.total())
-        size = BYTES_PER_PROMPT_TOKEN * scales[0] * totals["signal prompt"]
-        size += BYTES_PER_RESPONSE_TOKEN * scales[1] * totals["signal response"]
-        size *= rows / (totals["signal rows"] or 1)
-        wasted = 1 - totals["signal response"] / totals["response"]
-        yield f"  Response tokens spent on groups without signal: {wasted:.1%}"
-        yield f"  Replay pool at tau_max={replay.tau_max}: {rows:,.0f} rows, {size / 2**20:,.1f} MiB" + (
-            f". It needs ext.replay.max_bytes={int(1.25 * size)}"
-            if replay.max_bytes and size > replay.max_bytes
-            else ""
-        )
-
-
-def _commonest(sizes: Counter[int]) -> int:
-    """The larger, of two that are as common: a cut or a crash only makes things smaller."""
-    return max(sizes, key=lambda size: (sizes[size], size))
+    def estimate(self) -> Iterator[str]:
+        (rows, prompt, response), replay = self.sums["signal"], ReplayConfig()
+        pooled = most_rows(replay, rows / len(self.steps))
+        size = (BYTES_PER_PROMPT_TOKEN * prompt + BYTES_PER_RESPONSE_TOKEN * response) * pooled / (rows or 1)
+        yield f"  Response tokens spent on groups without signal: {1 - response / self.sums['all'][2]:.1%}"
+        yield f"  Replay pool at tau_max={replay.tau_max}: {pooled:,.0f} rows, {size / 2**20:,.1f} MiB"
+        if replay.max_bytes and size > replay.max_bytes:
+            yield f"  It needs ext.replay.max_bytes={int(1.25 * size)}"

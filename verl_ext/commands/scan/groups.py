@@ -1,15 +1,11 @@
-"""The groups in a run's dumps, with their grades and lengths and without their responses."""
+"""The groups in a run's dumps, with their grades and lengths."""
 
-import hashlib
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from verl_ext.core.prompts.keys import PromptKey
-from verl_ext.core.signal import PassCount
 from verl_ext.errors import ExtError
 from verl_ext.io.dumps import DumpedRow
 
@@ -18,30 +14,23 @@ TokenCounter = Callable[[str], int]
 
 
 class Outcome(NamedTuple):
-    """Of one episode. Its tokens are summed over its outputs."""
+    """Of one episode. Its rows and tokens are summed over its outputs."""
 
     score: float
     passed: bool | None
-    prompt_tokens: int
-    response_tokens: int
+    rows: int = 0
+    prompt: int = 0
+    response: int = 0
 
 
 @dataclass(slots=True)
 class DumpedGroup:
-    step: int
-    key: PromptKey
-    """A hash of its input and its ground truth. Only the training file can give the prompt's lasting key."""
-    is_prefixed: bool
-    outcomes: list[Outcome] = field(default_factory=list)
-    rows: int = 0
+    first: DumpedRow
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
 
     @property
-    def is_graded(self) -> bool:
-        return all(each.passed is not None for each in self.outcomes)
-
-    @property
-    def count(self) -> PassCount:
-        return PassCount(sum(bool(each.passed) for each in self.outcomes), len(self.outcomes))
+    def is_prefixed(self) -> bool:
+        return bool(self.first.ext and self.first.ext.get("bucket"))
 
 
 def token_counter(name: str | None) -> TokenCounter:
@@ -56,35 +45,14 @@ def token_counter(name: str | None) -> TokenCounter:
     return lambda text: len(tokenizer.encode(text, add_special_tokens=False))
 
 
-def truth_text(truth: Any) -> str:
-    return json.dumps(truth, sort_keys=True, default=str)
-
-
-def read_steps(
-    rows: Iterable[DumpedRow], count_tokens: TokenCounter, meet: Callable[[PromptKey, DumpedRow], None] | None = None
-) -> Iterator[list[DumpedGroup]]:
-    """The groups of each step. ``meet`` is shown the first row of each."""
-    for step, members in groupby(rows, key=lambda row: row.step):
-        groups: dict[int, DumpedGroup] = {}
-        places: dict[tuple[int, int | None], int] = {}
-        prompt, prompt_tokens = "", 0
+def read_steps(rows: Iterable[DumpedRow], count_tokens: TokenCounter) -> Iterator[list[DumpedGroup]]:
+    """The groups of each step."""
+    for _, members in groupby(rows, key=lambda row: row.step):
+        groups: dict[str, DumpedGroup] = {}
         for row in members:
-            if (group := groups.get(name := hash(row.group))) is None:
-                text = f"{row.input}\0{truth_text(row.truth)}".encode(errors="replace")
-                key = PromptKey(hashlib.blake2b(text, digest_size=16).hexdigest())
-                group = groups[name] = DumpedGroup(step, key, bool(row.ext and row.ext.get("bucket")))
-                if meet:
-                    meet(key, row)
-            if row.input != prompt:
-                prompt, prompt_tokens = row.input, count_tokens(row.input)
-            place = len(group.outcomes)
-            if row.episode is not None:
-                place = places.setdefault((name, row.episode), place)
-            tokens = prompt_tokens, max(count_tokens(row.output), 1)
-            if place == len(group.outcomes):
-                group.outcomes.append(Outcome(row.score, row.passed, *tokens))
-            else:
-                _, _, *before = group.outcomes[place]
-                group.outcomes[place] = Outcome(row.score, row.passed, before[0] + tokens[0], before[1] + tokens[1])
-            group.rows += 1
+            outcomes = groups.setdefault(row.group, DumpedGroup(row)).outcomes
+            episode = len(outcomes) if row.episode is None else row.episode
+            old = outcomes.get(episode, Outcome(0, None))
+            prompt, response = old.prompt + count_tokens(row.input), old.response + max(count_tokens(row.output), 1)
+            outcomes[episode] = Outcome(row.score, row.passed, old.rows + 1, prompt, response)
         yield list(groups.values())

@@ -1,19 +1,19 @@
 """Makes a file for ``ext.prompts.memory`` from dumps, which hold each prompt's text and not its key."""
 
+import json
 import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from verl_ext.commands.scan.groups import DumpedGroup, truth_text
+from verl_ext.commands.scan.groups import DumpedGroup
 from verl_ext.config import PromptsConfig
 from verl_ext.core.prompts.keys import PromptKey, prompt_key
 from verl_ext.core.prompts.memory import PromptMemory
 from verl_ext.core.prompts.results import Result, to_lines
 from verl_ext.core.records import Episode, Group, Request, Row
 from verl_ext.errors import ExtError
-from verl_ext.io.dumps import DumpedRow
 from verl_ext.io.files import write_text
 from verl_ext.io.formats import read_file
 
@@ -21,53 +21,39 @@ _LONGEST_ENDING, _MOST_OF_AN_EPOCH = 300, 0.9
 _MEDIA = ("images", "videos", "audios")
 
 
-class _Seen(NamedTuple):
-    backwards: str
-    """A dump's input, reversed, so that those which end alike sort together."""
-    truth: str
-    key: PromptKey
-
-
 class MemoryBuilder:
     """A dump's input is a dataset row's messages inside a chat template. So it ends with the last message, and then
     with some text that all inputs share."""
 
-    def __init__(self, out: Path, train_files: Sequence[Path], column: str, dumps: Sequence[Path]) -> None:
+    def __init__(self, out: Path, train_files: Sequence[Path], column: str, dumps: Path) -> None:
         """Checks the files first, as the dumps may take minutes to read."""
         if not train_files:
             raise ExtError("--memory needs the run's --train-files, because a dump does not hold a prompt's key.")
-        if (
-            out.resolve() in {each.resolve() for each in train_files}
-            or out.resolve().parent == dumps[0].resolve().parent
-        ):
+        if any(each.resolve() in (out.resolve(), out.resolve().parent) for each in (*train_files, dumps)):
             raise ExtError(f"--memory {out} is a training file, or lies among the dumps. Name another place.")
         for path in train_files:
             next(_rows([path], column), None)
         self._out, self._train_files, self._column = out, train_files, column
         self._memory = PromptMemory(PromptsConfig())
-        self._seen: dict[PromptKey, _Seen] = {}
-
-    def meet(self, key: PromptKey, row: DumpedRow) -> None:
-        if key not in self._seen:
-            self._seen[key] = _Seen(_backwards(row.input), truth_text(row.truth), key)
+        self._seen: dict[str, PromptKey] = {}
+        """A key for each dumped prompt, by its input and ground truth. The input is reversed, to sort by its end."""
 
     def observe(self, groups: Sequence[DumpedGroup]) -> None:
         def group(dumped: DumpedGroup) -> Group:
-            episodes = [
-                Episode("", [Row("", 0, each.response_tokens)], dumped.step, each.score, each.passed)
-                for each in dumped.outcomes
-            ]
-            return Group(Request("", 0, len(episodes), key=dumped.key), episodes)
+            text = f"{_backwards(dumped.first.input)} {_truth_text(dumped.first.truth)}"
+            key = self._seen.setdefault(text, PromptKey(f"{len(self._seen):x}"))
+            outcomes = dumped.outcomes.values()
+            episodes = [Episode("", [Row("", 0, each.response)], 0, each.score, each.passed) for each in outcomes]
+            return Group(Request("", 0, len(episodes), key=key), episodes)
 
         self._memory.observe([group(each) for each in groups if not each.is_prefixed])
 
     def write(self, token_scale: float) -> Iterator[str]:
         """Yields what to tell the user."""
-        out, train_files = self._out, self._train_files
-        matches, rows = self._match(train_files, self._column)
+        out, train_files, (matches, rows) = self._out, self._train_files, self._match(sorted(self._seen))
         results: dict[PromptKey, Result] = {}
-        for dumped_key, keys in matches.items():
-            if result := self._memory.results.get(dumped_key):
+        for dumped, keys in matches.items():
+            if result := self._memory.results.get(self._seen[dumped]):
                 results |= dict.fromkeys(keys, result._replace(tokens=result.tokens * token_scale))
         if not results:
             raise ExtError(
@@ -81,30 +67,29 @@ class MemoryBuilder:
         if unmatched := len(self._seen) - len(matches):
             yield f"  Prompts of the dumps that match no row, and are left out: {unmatched:,}"
 
-    def _match(self, train_files: Sequence[Path], column: str) -> tuple[dict[PromptKey, set[PromptKey]], int]:
-        """By a dumped prompt's hash, the keys of the rows that explain the most of it; and the number of keys."""
-        inputs = sorted(self._seen.values())
-        first, last = inputs[0].backwards[:_LONGEST_ENDING], inputs[-1].backwards
+    def _match(self, inputs: Sequence[str]) -> tuple[dict[str, set[PromptKey]], int]:
+        """For each dumped prompt, the keys of the rows that explain the most of it; and the number of keys."""
+        first, last, column = inputs[0][:_LONGEST_ENDING], inputs[-1], self._column
         endings = [first[:length] for length in range(len(first) + 1) if last.startswith(first[:length])]
-        best: dict[PromptKey, tuple[int, set[PromptKey]]] = {}
+        best: dict[str, tuple[int, set[PromptKey]]] = {}
         keys = set()
-        for values in _rows(train_files, column):
+        for values in _rows(self._train_files, column):
             keys.add(key := prompt_key({**values, "raw_prompt": values[column]}))
             texts = [_backwards(_text_of(message["content"])) for message in values[column]]
             if any(values.get(name) for name in _MEDIA) or not texts[-1]:
                 continue
-            size, truth = sum(map(len, texts)), truth_text((values.get("reward_model") or {}).get("ground_truth"))
+            size, truth = sum(map(len, texts)), _truth_text((values.get("reward_model") or {}).get("ground_truth"))
             for place, ending in enumerate(endings):
                 found = [
                     each
                     for each in _starting_with(inputs, ending + texts[-1])
-                    if each.truth in (truth, "null") and all(text in each.backwards for text in texts[:-1])
+                    if each.endswith((f" {truth}", " null")) and all(text in each for text in texts[:-1])
                 ]
                 for each in found:
-                    if size > best.get(each.key, (0,))[0]:
-                        best[each.key] = size, set()
-                    if size == best[each.key][0]:
-                        best[each.key][1].add(key)
+                    if size > best.get(each, (0,))[0]:
+                        best[each] = size, set()
+                    if size == best[each][0]:
+                        best[each][1].add(key)
                 if found:
                     endings.insert(0, endings.pop(place))  # the next row most likely has the same
                     break
@@ -122,11 +107,12 @@ def _rows(files: Sequence[Path], column: str) -> Iterator[dict[str, Any]]:
             yield row.values
 
 
-def _starting_with(inputs: Sequence[_Seen], start: str) -> Iterator[_Seen]:
-    place = bisect_left(inputs, start, key=lambda each: each.backwards)
-    while place < len(inputs) and inputs[place].backwards.startswith(start):
-        yield inputs[place]
-        place += 1
+def _starting_with(inputs: Sequence[str], start: str) -> Sequence[str]:
+    return inputs[bisect_left(inputs, start) : bisect_left(inputs, f"{start}\U0010ffff")]
+
+
+def _truth_text(truth: Any) -> str:
+    return json.dumps(truth, sort_keys=True, default=str)
 
 
 def _text_of(content: Any) -> str:
