@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from learning.samples import Sample
-from verl_ext.core.prefix.cuts import Prefix
+from verl_ext.core.records import Prefix
 
 FEATURES, FAMILIAR, HIDDEN, VOCABULARY = 128, 32, 64, 4
 MOST_LINKS, TOKENS_PER_LINK = 10, 4

@@ -10,8 +10,7 @@ import torch
 from learning.arms import Arm
 from learning.protocol import CLIP_HIGH, CLIP_LOW, DUAL_CLIP, PROMPTS, Setting
 from learning.samples import Learner, Sample
-from verl_ext.core.prefix.transcript import Trace
-from verl_ext.core.records import Advantage, Episode, Group, Prompt, Request, Row, Setup, UpdatePlan
+from verl_ext.core.records import Advantage, Episode, Group, Prompt, Request, Row, Setup, Trace, UpdatePlan
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore, StoredRow
 from verl_ext.core.update.layout import Grid

@@ -10,7 +10,7 @@ from transformers import Qwen3ForCausalLM
 from learning.policy import Policy, padded
 from learning.samples import Sample
 from learning.tasks import EOS, PAD, Task
-from verl_ext.core.prefix.cuts import Prefix
+from verl_ext.core.records import Prefix
 
 TRAINING_PROBLEMS, HELD_OUT_PROBLEMS = 256, 512
 

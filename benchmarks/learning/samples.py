@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from verl_ext.core.prefix.cuts import Prefix
+from verl_ext.core.records import Prefix
 
 
 @dataclass(slots=True)

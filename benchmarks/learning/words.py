@@ -18,7 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from learning.samples import Sample
-from verl_ext.core.prefix.cuts import Prefix
+from verl_ext.core.records import Prefix
 from verl_ext.cpu.decoding import TreeDecoder
 from verl_ext.cpu.scoring import TreePass
 

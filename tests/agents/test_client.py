@@ -4,7 +4,8 @@ import pytest
 from harness import repos
 from harness.episodes import LIVE_VERSION, TOKENIZER, Bench, following, trace_of, trajectory_of
 
-from verl_ext.core.prefix.cuts import Prefix, cut
+from verl_ext.core.prefix.cuts import cut
+from verl_ext.core.records import Prefix
 
 ADDING = following([repos.call("add", amount=1)] * 4 + ["Done."])
 

@@ -11,8 +11,9 @@ from verl.workers.rollout.replica import TokenOutput
 from harness.lab import HERE
 from harness.settings import compose_config
 from verl_ext.commands.demo.model import byte_tokenizer
-from verl_ext.core.prefix.cuts import Prefix, Trajectory
-from verl_ext.core.prefix.transcript import Trace, turn_spans
+from verl_ext.core.prefix.cuts import Trajectory
+from verl_ext.core.prefix.transcript import turn_spans
+from verl_ext.core.records import Prefix, Trace
 from verl_ext.plugin.workers.agent_loop import COLUMN, PrefixAgentLoop, pack_job
 
 TOKENIZER = byte_tokenizer()

@@ -2,8 +2,7 @@
 
 import itertools
 
-from verl_ext.core.prefix.transcript import Trace
-from verl_ext.core.records import Advantage, Episode, Group, Prompt, Request, Row
+from verl_ext.core.records import Advantage, Episode, Group, Prompt, Request, Row, Trace
 from verl_ext.core.store import StoredRow
 
 _SERIALS = itertools.count()

@@ -6,8 +6,7 @@ import math
 
 from harness import stream
 from verl_ext.choices import configure
-from verl_ext.core.prefix.transcript import Trace
-from verl_ext.core.records import Advantage, Episode, Prompt, Row, Setup
+from verl_ext.core.records import Advantage, Episode, Prompt, Row, Setup, Trace
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore, StoredRow
 from verl_ext.core.update.layout import Grid

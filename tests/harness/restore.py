@@ -42,8 +42,8 @@ def main(checkpoint):
     found["prefixes"] = [len(row["verl_ext"]["opening"]) for row in sent]
 
     found["can_train"] = []
-    for store.fields in (["advantages"], ["advantages", "ref_log_prob"]):
-        found["can_train"].append(store.can_train(step.pool.keys()))
+    for fields in (["advantages"], ["advantages", "ref_log_prob"]):
+        found["can_train"].append(store.can_train(step.pool.keys(), fields))
     (checkpoint / "restored.json").write_text(json.dumps(found, default=lambda prompt: prompt.uid))
     tq.close()
 

@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 from harness.settings import ROLLOUT, compose_config
 
+from verl_ext.choices import configure
 from verl_ext.commands.demo.model import byte_tokenizer
+from verl_ext.core.records import Prefix, Setup
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore
 from verl_ext.cpu.launch import cpu_environment
@@ -47,6 +49,7 @@ def test_format_1_restores_its_rows_jobs_and_controllers(checkpoint):
         assert 0 < new["tokens"] <= 12
     scheduler = state["rollouts"]["scheduler"]
     jobs = [{"prompt": job.pop("prompt_id"), **job} for job in scheduler["waiting"]]
+    assert not any(job["trajectory"].pop("key") for job in found["prefix"]["waiting"])
     assert found["prefix"]["waiting"] == jobs and found["prefix"]["controllers"] == scheduler["controllers"]
     assert (found["replay"]["rng"], found["prefix"]["rng"]) == (state["pool"]["rng"], scheduler["rng"])
     assert found["groups"] == {**{name: state["rollouts"][name] for name in ("delayed", "sent")}, "flights": []}
@@ -82,6 +85,28 @@ def test_format_2_restores_its_memory_its_choices_and_its_pool(format_2):
     assert len(step.memory.results) == 16
     assert step.memory.results.get("384c646cade445cf9cf1293a03641680") == pytest.approx((6, 3.4, 9, 0))
     assert step.auto.share == pytest.approx(0.769, abs=1e-3) and len(step.pool.keys()) == 48
+
+
+def test_format_2_keeps_its_parents_and_loses_its_pilots_and_its_gate(checkpoint):
+    first = upgrade(saved(checkpoint)["state"], 1)["parts"]["prefix"]
+    job = {
+        "prompt": {"$prompt": "a"},
+        "bucket": "hard",
+        "trajectory": {"turns": [[1, 2]], "observations": []},
+        "born": 1,
+    }
+    flight = {"uid": "b", "order": 3, "size": 8, "prompt": None, "bucket": "hard", "key": None, "pilot": 4, "turns": 1}
+    flight["prefix"] = {"turns": [], "observations": [], "opening": [7]}
+    parts = {
+        "groups": {"delayed": [], "flights": [flight], "sent": 4},
+        "prefix": {**first, "waiting": [job], "samples": {"hard": [[1, 0.5, 2.0]]}},
+        "parents": {"a": "a_1_0", "b": "c_2_0"},
+    }
+    step = TrainingStep(configure("prefix"), Setup(8, 8), MemoryStore())
+    for name, state in upgrade({"parts": parts}, 2)["parts"].items():
+        step.parts[name].load_state_dict(state)
+    assert step.queue.flights["b"].prefix == Prefix(opening=[7], parent="c_2_0")
+    assert [prefix for _, _, prefix in step.scheduler.take(1)] == [Prefix(opening=[1], parent="a_1_0")]
 
 
 @pytest.mark.parametrize("lines", [None, 0, 15, 7.5])

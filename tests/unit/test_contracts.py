@@ -21,7 +21,7 @@ from verl_ext.plugin.compose import verl_folder
 FINGERPRINTS = json.loads((Path(__file__).parent / "contracts.json").read_text())
 NOT_VERLS_CODE = {
     *("actor_rollout_wg", "fields", "reward_score", "values"),  # attributes that hold data
-    *("PPOTrainer.__new__", "open", "bfloat16", "forward", "log", "token_ids"),  # Python's, torch's, W&B's and our own
+    *("PPOTrainer.__new__", "open", "bfloat16", "forward", "log"),  # Python's, torch's and W&B's
 }
 
 

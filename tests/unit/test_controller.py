@@ -3,9 +3,8 @@ import pytest
 
 from verl_ext.choices import configure
 from verl_ext.config import PrefixConfig
-from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prefix.controller import RatioController
-from verl_ext.core.signal import PassCount
+from verl_ext.core.records import Bucket, PassCount
 
 
 def simulate(bucket, config, seed):

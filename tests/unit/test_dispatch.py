@@ -4,10 +4,9 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.dataset.rl_dataset import collate_fn
 
 from verl_ext.choices import configure
-from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prefix.cuts import Trajectory
 from verl_ext.core.prefix.scheduler import Job
-from verl_ext.core.records import Setup
+from verl_ext.core.records import Bucket, Setup
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore
 from verl_ext.plugin.driver.prompts import next_batch, to_prompt, with_prefixes

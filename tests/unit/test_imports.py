@@ -36,6 +36,10 @@ def test_the_core_stands_alone(graph):
     assert {(name, other) for name, other in outside if other not in sys.stdlib_module_names} == set()
 
 
+def test_the_records_import_nothing_of_ours(graph):
+    assert {other for _, other in imports(graph, "core.records") if within(other, OURS)} == set()
+
+
 @pytest.mark.parametrize("library", ["verl", "ray", "transfer_queue"])
 def test_only_two_folders_know_verl(graph, library):
     users = graph.find_modules_that_directly_import(library)

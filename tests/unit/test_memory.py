@@ -10,12 +10,11 @@ from bench_pass_counts import play, read_counts
 
 from verl_ext.choices import configure
 from verl_ext.config import PromptsConfig
-from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prompts.keys import prompt_key
 from verl_ext.core.prompts.memory import PromptMemory
 from verl_ext.core.prompts.queue import PromptQueue
 from verl_ext.core.prompts.results import Result, Results
-from verl_ext.core.records import Episode, Group, Prompt, Request, Row, Setup
+from verl_ext.core.records import Bucket, Episode, Group, Prompt, Request, Row, Setup
 from verl_ext.errors import ExtError
 from verl_ext.io.memory_file import read_results, read_seed, write_results
 

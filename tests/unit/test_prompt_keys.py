@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from verl_ext.core.records import Prompt
+from verl_ext.core.prompts.keys import prompt_key
 
 ROW = {
     "uid": "a",
@@ -15,7 +15,7 @@ ROW = {
 
 
 def key(**changes):
-    return Prompt("uid", {**ROW, **changes}, 8).key
+    return prompt_key({**ROW, **changes})
 
 
 def test_a_key_is_the_same_in_every_process_and_release():

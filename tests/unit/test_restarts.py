@@ -8,6 +8,7 @@ from harness.settings import compose_config
 from omegaconf import OmegaConf
 
 from verl_ext.commands.report import curves
+from verl_ext.io.atomic import DRAFTS
 from verl_ext.plugin.checkpoint.history import History
 from verl_ext.plugin.checkpoint.resume import MARKER
 from verl_ext.plugin.checkpoint.rotation import limits_of, rotate
@@ -93,6 +94,14 @@ def test_three_restarts_leave_as_many_as_were_asked_for(start, steps, limit, kep
     for step in (8, 9, 10, 11):
         start(max_actor_ckpt_to_keep=limit, total_training_steps=step).save(step)
     assert steps() == kept
+
+
+def test_the_draft_of_a_killed_writer_does_not_keep_a_folder(start, tmp_path):
+    run = start()
+    run.save(1)
+    write(tmp_path / "global_step_1", DRAFTS.replace("*", "killed"))
+    run.save(2, 3)
+    assert not (tmp_path / "global_step_1").exists()
 
 
 def test_a_half_written_checkpoint_never_counts_as_kept(start, steps):

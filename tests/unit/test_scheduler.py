@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from verl_ext.config import PrefixConfig
-from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prefix.cuts import Trajectory, can_cut, cut
 from verl_ext.core.prefix.scheduler import PrefixScheduler
+from verl_ext.core.records import Bucket
 from verl_ext.core.store import MemoryStore
 
 ratios = st.floats(0.01, 0.99)
@@ -58,6 +58,13 @@ def test_hard_groups_give_a_success_easy_ones_a_failure_and_prefixed_ones_nothin
     jobs = scheduler(max_share=1.0)
     jobs.observe([*(group(passes, passes) for passes in range(9)), group("prefixed", 1, Bucket.HARD)])
     assert {prompt.uid: prefix.opening[0] for prompt, _, prefix in jobs.take(8)} == {"1": 1, "2": 1, "6": 0, "7": 0}
+
+
+def test_a_prefix_names_its_parent_even_after_a_restore():
+    jobs, restored, skewed = scheduler(), scheduler(), group("skewed", 1)
+    jobs.observe([skewed])
+    restored.load_state_dict(jobs.state_dict())
+    assert [prefix.parent for _, _, prefix in restored.take(8)] == [skewed.episodes[0].key]
 
 
 def test_jobs_beyond_the_share_wait_and_are_evicted_by_cause():
@@ -110,7 +117,7 @@ def test_a_scheduler_restored_at_every_step_cuts_as_an_unbroken_one(history):
         jobs.observe(
             [group(index, count, bucket) for index, (count, bucket) in enumerate(zip(passes, buckets, strict=True))]
         )
-        return taken, jobs.metrics()
+        return [(prompt, bucket, prefix.opening) for prompt, bucket, prefix in taken], jobs.metrics()
 
     settings = {"ema_alpha": 0.5, "cooldown_steps": 2}
     unbroken, restored = scheduler(**settings), scheduler(**settings)

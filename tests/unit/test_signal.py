@@ -4,15 +4,16 @@ import pytest
 
 from verl_ext.config import PrefixConfig
 from verl_ext.core.prefix.buckets import classify
-from verl_ext.core.signal import PassCount, has_passed, signal_metrics
+from verl_ext.core.records import PassCount
+from verl_ext.core.signal import has_passed, measures, signal_metrics
 
 
 @pytest.mark.parametrize("n", range(4, 33))
 def test_the_four_measures_peak_at_one_half(n):
-    measures = [PassCount(k, n).measures() for k in range(n + 1)]
-    assert len(measures[0]) == 4
-    for name in measures[0]:
-        values = [each[name] for each in measures]
+    found = [measures(PassCount(k, n)) for k in range(n + 1)]
+    assert len(found[0]) == 4
+    for name in found[0]:
+        values = [each[name] for each in found]
         assert values[0] == values[n] == 0
         assert values == pytest.approx(values[::-1])
         assert all(values[k] < values[k + 1] for k in range(n // 2))

@@ -23,7 +23,7 @@ def test_a_step_restored_from_its_parts_decides_as_an_unbroken_one(case):
 def test_a_pool_that_the_loss_can_no_longer_use_is_emptied(monkeypatch):
     player = Player("replay replay.warmup_steps=0")
     pooled = player.play(1)["kept"]
-    monkeypatch.setattr(player.store, "can_train", lambda keys: False)
+    monkeypatch.setattr(player.store, "can_train", lambda keys, fields: False)
     after = player.play(2)
     assert after["draws"] == [] and after["metrics"]["ext/replay/evicted/incompatible"] == len(pooled) > stream.GROUP
     assert not set(pooled) & set(after["kept"])

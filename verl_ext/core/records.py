@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from enum import Enum
+from typing import Any, NamedTuple, NewType
 
-from verl_ext.core.prefix.buckets import Bucket
-from verl_ext.core.prefix.cuts import Prefix
-from verl_ext.core.prefix.transcript import Trace
-from verl_ext.core.prompts.keys import PromptKey, prompt_key
-from verl_ext.core.signal import PassCount
+PromptKey = NewType("PromptKey", str)
+"""A name for a prompt that lasts across epochs, resumes and runs."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,30 @@ class Prompt:
     size: int
     """How many rollouts it gets."""
 
+
+class Bucket(str, Enum):
+    """With the default limits and 8 rollouts, these are the groups with 1, 2, 6 and 7 passes."""
+
+    VERY_HARD = "very_hard"
+    HARD = "hard"
+    EASY = "easy"
+    VERY_EASY = "very_easy"
+
     @property
-    def key(self) -> PromptKey:
-        return prompt_key(self.row)
+    def is_hard(self) -> bool:
+        """A hard group restarts from a success, as a head start; an easy one from a failure, as a handicap."""
+        return self in (Bucket.VERY_HARD, Bucket.HARD)
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """What an episode is given instead of generating it: whole ``turns``, then the ``opening`` of the next."""
+
+    turns: list[list[int]] = field(default_factory=list)
+    observations: list[int] = field(default_factory=list)
+    opening: list[int] = field(default_factory=list)
+    parent: str = ""
+    """The key of the row that it was cut from."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +91,24 @@ class Row(NamedTuple):
     """How many of its tokens have a loss."""
 
 
+@dataclass
+class Trace:
+    """What an episode tells the trainer about itself."""
+
+    turns: list[list[int]] = field(default_factory=list)
+    """[start, end) of each call's tokens, counted from the start of the prompt."""
+    observations: list[int] = field(default_factory=list)
+    """A checksum of the tokens between each call and the next."""
+    divergences: int = 0
+    """How many replayed turns got another observation than they did the first time."""
+    tokens_replayed: int = 0
+    tokens_generated: int = 0
+    irregular: str | None = None
+    """Why the episode can't be replayed."""
+    has_loss: bool | None = None
+    """Whether its last output has a token to train on."""
+
+
 @dataclass(frozen=True)
 class Episode:
     """One finished rollout. It has several rows if its agent loop has several outputs."""
@@ -94,6 +131,19 @@ class Episode:
     def generated(self) -> int:
         """How many tokens the policy sampled."""
         return self.trace.tokens_generated if self.trace else sum(row.tokens for row in self.rows)
+
+
+class PassCount(NamedTuple):
+    passes: int
+    size: int
+
+    @property
+    def rate(self) -> float:
+        return self.passes / self.size
+
+    @property
+    def has_signal(self) -> bool:
+        return 0 < self.passes < self.size
 
 
 @dataclass(frozen=True)
@@ -180,6 +230,7 @@ class Rollout:
     born: int
     nbytes: int = 0
     uses: int = 0
+    """How often it has been drawn."""
     weight: float = 1.0
     """That of its ``Pick``."""
     tokens: int = 0
@@ -231,5 +282,7 @@ class StepReport(NamedTuple):
     evicted: list[str]
     """Rows that have left the pool, to be deleted with those."""
     metrics: dict[str, float]
-    notice: str | None = None
+    groups: Sequence[Group]
+    plans: Sequence[UpdatePlan]
+    notice: str | None
     """For the log."""

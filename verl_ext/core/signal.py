@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from verl_ext.core.records import PassCount
 
 
 def has_passed(score: float, verdict: Any, threshold: float) -> bool | None:
@@ -20,27 +22,15 @@ def has_passed(score: float, verdict: Any, threshold: float) -> bool | None:
     return value >= threshold
 
 
-class PassCount(NamedTuple):
-    passes: int
-    size: int
-
-    @property
-    def rate(self) -> float:
-        return self.passes / self.size
-
-    @property
-    def has_signal(self) -> bool:
-        return 0 < self.passes < self.size
-
-    def measures(self) -> dict[str, float]:
-        """The paper's four measures of signal. Each peaks where half of the group passes."""
-        k, n, p = self.passes, self.size, self.rate
-        return {
-            "reward_entropy": sum(-q * math.log2(q) for q in (p, 1 - p) if q > 0),
-            "filter_survival": 1 - p**n - (1 - p) ** n,
-            "advantage_energy": k * (n - k) / max(n - 1, 1) ** 2,
-            "contrastive_pairs": k * (n - k),
-        }
+def measures(count: PassCount) -> dict[str, float]:
+    """The paper's four measures of signal. Each peaks where half of the group passes."""
+    k, n, p = count.passes, count.size, count.rate
+    return {
+        "reward_entropy": sum(-q * math.log2(q) for q in (p, 1 - p) if q > 0),
+        "filter_survival": 1 - p**n - (1 - p) ** n,
+        "advantage_energy": k * (n - k) / max(n - 1, 1) ** 2,
+        "contrastive_pairs": k * (n - k),
+    }
 
 
 def signal_metrics(groups: Sequence[PassCount], turns: Sequence[int]) -> dict[str, float]:
@@ -48,9 +38,9 @@ def signal_metrics(groups: Sequence[PassCount], turns: Sequence[int]) -> dict[st
     metrics: dict[str, float] = {"complete": len(groups), "valid": sum(group.has_signal for group in groups)}
     for passes in range(max((group.size + 1 for group in groups), default=0)):
         metrics[f"passes/{passes}"] = sum(group.passes == passes for group in groups)
-    measures = [group.measures() for group in groups]
-    for name in measures[0] if measures else ():
-        metrics[name] = sum(measure[name] for measure in measures) / len(measures)
+    found = [measures(group) for group in groups]
+    for name in found[0] if found else ():
+        metrics[name] = sum(each[name] for each in found) / len(found)
     if any(turns):
         passed = sum(times * group.rate for group, times in zip(groups, turns, strict=True))
         metrics["unprefixed_pass_rate"] = passed / sum(turns)

@@ -1,7 +1,7 @@
 """A training step. verl's trainer, the benchmarks and ``check`` all make these calls, in this order."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from verl_ext.core.price import Tokens, count_tokens
 from verl_ext.core.prompts.memory import PromptMemory
 from verl_ext.core.prompts.queue import PromptQueue
 from verl_ext.core.records import (
+    Advantage,
     Episode,
     Group,
     Prompt,
@@ -50,8 +51,7 @@ class TrainingStep:
     def begin(self, number: int) -> None:
         self.ext = self.auto.settings()
         self._groups: list[Group] = []
-        self.work = Work(set(), set())
-        """As planned. A trainer that passes over or trains on other rows says so here."""
+        self._planned = Work(set(), set())
         self._plans: list[UpdatePlan] = []
         self._rng = np.random.default_rng([self.ext.seed, 2, number])  # so a resume needs no state to thin alike
         self.memory.begin(number)
@@ -73,26 +73,42 @@ class TrainingStep:
     def select(self, groups: Sequence[Group]) -> Selection:
         """Skipping and thinning. The trainer then makes its passes, and computes advantages from whole groups."""
         selection = select(groups, self.ext, self.setup, self._rng)
-        self.work.scored.update(selection.scored)
+        self._planned.scored.update(selection.scored)
         return selection
 
-    def plan_update(self, selection: Selection, batch: Sequence[str | None], grid: Grid) -> UpdatePlan:
-        """Replay: rollouts from the pool join the fresh ones, in proportion to those that have an advantage."""
-        rollouts = measure(selection, self.store, self.ext.skip_zero_advantage and not self.setup.flat_rows_have_loss)
+    def plan_update(
+        self,
+        selection: Selection,
+        batch: Sequence[str | None],
+        grid: Grid,
+        advantages: Mapping[str, Advantage] | None = None,
+        fields: Collection[str] = (),
+    ) -> UpdatePlan:
+        """Replay: rollouts from the pool join the fresh ones, in proportion to those that have an advantage.
+
+        The store is asked for the ``advantages`` that are not given. ``fields`` are those that the fresh rows have.
+        """
+        known = dict(advantages or {})
+        missing = [key for key in selection.keys if key not in known]
+        known.update(zip(missing, self.store.advantages(missing), strict=True))
+        rollouts = measure(selection, known, self.ext.skip_zero_advantage and not self.setup.flat_rows_have_loss)
         replayed = self.pool.draw(len(self.newcomers(rollouts))) if self.ext.replay.enable else []
-        if replayed and not self.store.can_train([key for each in replayed for key in each.keys]):
+        if replayed and not self.store.can_train([key for each in replayed for key in each.keys], fields):
             self.store.clear(self.pool.evict_all())
             replayed = []
         self._plans.append(lay_out(rollouts, replayed, selection, batch, grid, self.setup.workload))
-        self.work.trained.update(key for each in self._plans[-1].fresh for key in each.keys)
+        self._planned.trained.update(key for each in self._plans[-1].fresh for key in each.keys)
         return self._plans[-1]
 
     def newcomers(self, fresh: Iterable[Rollout]) -> list[Rollout]:
         """Those that will join the pool."""
         return [each for each in fresh if each.advantage and each.weight] if self.ext.replay.enable else []
 
-    def finish(self, seconds: Seconds | None = None) -> StepReport:
-        """Skewed groups become jobs, prefixed ones steer the ratios, and rollouts with an advantage are pooled."""
+    def finish(self, seconds: Seconds | None = None, work: Work | None = None) -> StepReport:
+        """Skewed groups become jobs, prefixed ones steer the ratios, and rollouts with an advantage are pooled.
+
+        A trainer that passed over or trained on other rows than were planned gives its own ``work``.
+        """
         self._groups.sort(key=lambda group: group.request.order)
         self.queue.settle(self._groups, self.store.unfinished)
         self.memory.observe(self._groups)
@@ -105,10 +121,12 @@ class TrainingStep:
         for each in newcomers:
             each.nbytes = sum(sizes[key] for key in each.keys)
         evicted = self.pool.admit(newcomers)
-        tokens = count_tokens(self._groups, self.work, [each for plan in self._plans for each in plan.replayed])
+        tokens = count_tokens(
+            self._groups, work or self._planned, [each for plan in self._plans for each in plan.replayed]
+        )
         metrics = self._metrics(tokens)
         notice = self.auto.observe(seconds) if seconds and "auto" in self.parts else None
-        return StepReport(set(keys), evicted, metrics, notice)
+        return StepReport(set(keys), evicted, metrics, self._groups, self._plans, notice)
 
     def _metrics(self, tokens: Tokens) -> dict[str, float]:
         rows: Counter[str] = Counter()

@@ -16,8 +16,8 @@ class RowStore(Protocol):
     def sizes(self, keys: Sequence[str]) -> Sequence[int]:
         """In bytes."""
 
-    def can_train(self, keys: Sequence[str]) -> bool:
-        """Whether these pooled rows hold all that the loss uses today."""
+    def can_train(self, keys: Sequence[str], fields: Collection[str]) -> bool:
+        """Whether these pooled rows hold all that the loss uses of the fresh rows' ``fields``."""
 
     def unfinished(self) -> Collection[str]:
         """The uids of the requests that may still come back."""
@@ -49,7 +49,7 @@ class MemoryStore:
     def sizes(self, keys: Sequence[str]) -> list[int]:
         return [self.rows[key].nbytes for key in keys]
 
-    def can_train(self, keys: Sequence[str]) -> bool:
+    def can_train(self, keys: Sequence[str], fields: Collection[str]) -> bool:
         return all(key in self.rows for key in keys)
 
     def unfinished(self) -> Collection[str]:

@@ -6,6 +6,9 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+DRAFTS = ".verl-ext-*.tmp"
+"""What a killed writer leaves beside its file."""
+
 
 def write_atomically(path: Path, pieces: Iterable[str]) -> None:
     """A link is followed, and an earlier file keeps its permissions."""
@@ -13,7 +16,7 @@ def write_atomically(path: Path, pieces: Iterable[str]) -> None:
         path.write_bytes("".join(pieces).encode(errors="replace"))
         return
     path = Path(os.path.realpath(path))
-    draft = path.with_name(f".verl-ext-{uuid.uuid4().hex}.tmp")
+    draft = path.with_name(DRAFTS.replace("*", uuid.uuid4().hex))
     try:
         with open(draft, "x", encoding="utf-8", errors="replace", newline="") as file:
             if path.exists():

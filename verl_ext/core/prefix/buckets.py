@@ -1,23 +1,7 @@
-"""The four kinds of skewed group."""
-
-from enum import Enum
+"""Which kind of skewed group a pass count makes."""
 
 from verl_ext.config import PrefixConfig
-from verl_ext.core.signal import PassCount
-
-
-class Bucket(str, Enum):
-    """With the default limits and 8 rollouts, these are the groups with 1, 2, 6 and 7 passes."""
-
-    VERY_HARD = "very_hard"
-    HARD = "hard"
-    EASY = "easy"
-    VERY_EASY = "very_easy"
-
-    @property
-    def is_hard(self) -> bool:
-        """A hard group restarts from a success, as a head start; an easy one from a failure, as a handicap."""
-        return self in (Bucket.VERY_HARD, Bucket.HARD)
+from verl_ext.core.records import Bucket, PassCount
 
 
 def active_buckets(config: PrefixConfig) -> list[Bucket]:

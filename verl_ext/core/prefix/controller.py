@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from verl_ext.config import PrefixConfig
-from verl_ext.core.prefix.buckets import Bucket
-from verl_ext.core.signal import PassCount
+from verl_ext.core.records import Bucket, PassCount
 
 
 class RatioController:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from verl_ext.core.records import Prefix
+
 
 @dataclass(frozen=True)
 class Trajectory:
@@ -10,15 +12,8 @@ class Trajectory:
     """The token ids that the policy generated, one list for each call."""
     observations: list[int] = field(default_factory=list)
     """A checksum of what the environment said after each turn but the last. The text itself is never replayed."""
-
-
-@dataclass(frozen=True)
-class Prefix:
-    """What an episode is given instead of generating it: whole ``turns``, then the ``opening`` of the next."""
-
-    turns: list[list[int]] = field(default_factory=list)
-    observations: list[int] = field(default_factory=list)
-    opening: list[int] = field(default_factory=list)
+    key: str = ""
+    """Of the row that held it."""
 
 
 def can_cut(turn_lengths: Sequence[int]) -> bool:
@@ -35,10 +30,10 @@ def cut(
     """
     turns = trajectory.turns
     if len(turns) == 1:
-        return Prefix(opening=turns[0][: _share(len(turns[0]), ratio)])
+        return Prefix(opening=turns[0][: _share(len(turns[0]), ratio)], parent=trajectory.key)
     kept = max(_share(len(turns), ratio), len(turns) - (max_remaining or len(turns)))
     kept = min(kept, max_replayed or kept)
-    return Prefix(turns[:kept], trajectory.observations[:kept])
+    return Prefix(turns[:kept], trajectory.observations[:kept], parent=trajectory.key)
 
 
 def _share(total: int, ratio: float) -> int:

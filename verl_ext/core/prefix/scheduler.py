@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from verl_ext.config import PrefixConfig
-from verl_ext.core.prefix.buckets import Bucket, active_buckets, classify
+from verl_ext.core.prefix.buckets import active_buckets, classify
 from verl_ext.core.prefix.controller import RatioController
-from verl_ext.core.prefix.cuts import Prefix, Trajectory, cut
+from verl_ext.core.prefix.cuts import Trajectory, cut
 from verl_ext.core.prefix.sources import read_trajectories, sources
-from verl_ext.core.records import Group, Prompt
+from verl_ext.core.records import Bucket, Group, Prefix, Prompt
 from verl_ext.core.store import RowStore
 
 logger = logging.getLogger(__name__)

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from verl_ext.core.prefix.buckets import Bucket
 from verl_ext.core.prefix.cuts import Trajectory, can_cut
 from verl_ext.core.prefix.transcript import turn_spans
-from verl_ext.core.records import Episode, Group
+from verl_ext.core.records import Bucket, Episode, Group
 from verl_ext.core.store import RowStore
 
 
@@ -23,7 +22,7 @@ def read_trajectories(episodes: Sequence[Episode], store: RowStore) -> dict[str,
     trajectories = {}
     for episode, ids in zip(episodes, store.token_ids([each.key for each in episodes]), strict=True):
         turns, observations = [ids[span] for span in _spans(episode)], episode.trace and episode.trace.observations
-        trajectories[episode.key] = Trajectory(turns, list(observations or ())[: len(turns) - 1])
+        trajectories[episode.key] = Trajectory(turns, list(observations or ())[: len(turns) - 1], episode.key)
     return trajectories
 
 

@@ -3,27 +3,8 @@
 import zlib
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from verl_ext.core.prefix.cuts import Prefix
-
-
-@dataclass
-class Trace:
-    """What an episode tells the trainer about itself."""
-
-    turns: list[list[int]] = field(default_factory=list)
-    """[start, end) of each call's tokens, counted from the start of the prompt."""
-    observations: list[int] = field(default_factory=list)
-    """A checksum of the tokens between each call and the next."""
-    divergences: int = 0
-    """How many replayed turns got another observation than they did the first time."""
-    tokens_replayed: int = 0
-    tokens_generated: int = 0
-    irregular: str | None = None
-    """Why the episode can't be replayed."""
-    has_loss: bool | None = None
-    """Whether its last output has a token to train on."""
+from verl_ext.core.records import Prefix, Trace
 
 
 class Transcript:

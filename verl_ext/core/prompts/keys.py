@@ -3,9 +3,9 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any, NewType
+from typing import Any
 
-PromptKey = NewType("PromptKey", str)
+from verl_ext.core.records import PromptKey
 
 
 def prompt_key(row: Mapping[str, Any]) -> PromptKey:

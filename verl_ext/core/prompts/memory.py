@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from verl_ext.config import PromptsConfig
-from verl_ext.core.prompts.keys import PromptKey
 from verl_ext.core.prompts.results import Result, Results
-from verl_ext.core.records import Group
+from verl_ext.core.records import Group, PromptKey
 
 PRIOR = 0.25
 """Passes and failures credited to every prompt. Under 1, because most prompts are nearly always or never solved."""

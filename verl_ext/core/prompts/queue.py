@@ -6,10 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from verl_ext.core.prefix.buckets import Bucket
-from verl_ext.core.prefix.cuts import Prefix
+from verl_ext.core.prompts.keys import prompt_key
 from verl_ext.core.prompts.memory import PromptMemory
-from verl_ext.core.records import Episode, Group, Prompt, Request, Setup
+from verl_ext.core.records import Bucket, Episode, Group, Prefix, Prompt, Request, Setup
 from verl_ext.core.signal import signal_metrics
 
 MOST_REPEATS = 16
@@ -45,7 +44,7 @@ class PromptQueue:
             if not (waiting or self.delayed):
                 self.delayed.extend(fetch())
             prompt, bucket, prefix = waiting.popleft() if waiting else (self.delayed.popleft(), None, Prefix())
-            key = prompt.key if self._memory else None
+            key = prompt_key(prompt.row) if self._memory else None
             if key and key in in_flight and self._repeats < MOST_REPEATS * self._setup.batch_size:
                 self._repeats += 1
                 continue

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from verl_ext.core.prompts.keys import PromptKey
+from verl_ext.core.records import PromptKey
 
 _PACKED = struct.Struct("<fffH")
 

@@ -1,19 +1,17 @@
 """Turns the selected and the replayed rollouts into an update."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from verl_ext.core.records import Denominator, Rollout, Selection, UpdatePlan
-from verl_ext.core.store import RowStore
+from verl_ext.core.records import Advantage, Denominator, Rollout, Selection, UpdatePlan
 from verl_ext.core.update.layout import Grid, arrange
 
 ZERO_ADVANTAGE = 1e-8
 
 
-def measure(selection: Selection, store: RowStore, skip_zero_advantage: bool) -> list[Rollout]:
+def measure(selection: Selection, advantages: Mapping[str, Advantage], skip_zero_advantage: bool) -> list[Rollout]:
     """The rollouts of the update as it would be unthinned, now that advantages are known. Some have a weight of 0."""
-    keys = selection.keys
-    advantages, rollouts = dict(zip(keys, store.advantages(keys), strict=True)), []
+    rollouts = []
     for episode, weight, may_have_signal in selection.picks:
         rows = [row for row in episode.rows if advantages[row.key].tokens]
         mean = sum(advantages[row.key].total for row in rows) / max(sum(advantages[row.key].tokens for row in rows), 1)

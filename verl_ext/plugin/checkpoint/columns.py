@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from verl_ext.core.prompts.keys import PromptKey, prompt_key
-from verl_ext.core.records import Prompt
+from verl_ext.core.prompts.keys import prompt_key
+from verl_ext.core.records import Prompt, PromptKey
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +27,12 @@ def refit(prompts: Mapping[str, Prompt], before: Collection[str] | None, dataset
     lost, gained = before - now, now - before - {"uid"}
     if not lost and not gained:
         return dict(prompts)
-    found = _find({prompt.key for prompt in prompts.values()}, dataset) if gained else {}
+    found = _find({prompt_key(prompt.row) for prompt in prompts.values()}, dataset) if gained else {}
     fitted = {}
     for uid, prompt in prompts.items():
-        if not gained or prompt.key in found:
+        if not gained or (key := prompt_key(prompt.row)) in found:
             row = {name: value for name, value in prompt.row.items() if name not in lost}
-            fitted[uid] = replace(prompt, row=row | {name: found[prompt.key][name] for name in gained})
+            fitted[uid] = replace(prompt, row=row | {name: found[key][name] for name in gained})
     changes = [f"{verb} the columns {sorted(names)}" for verb, names in (("gained", gained), ("lost", lost)) if names]
     logger.warning(
         f"verl_ext: the dataset has {' and '.join(changes)} since the checkpoint. Of the prompts that were waiting, "

@@ -34,11 +34,22 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
-    """It could hold a prefix gate's evidence, and pilots. A group that ended with its pilot now counts as one whose
-    other episodes crashed."""
+    """It kept each prefix's parent apart, and could hold a prefix gate's evidence, and pilots.
+
+    A group that ended with its pilot now counts as one whose other episodes crashed.
+    """
     parts = dict(state["parts"])
-    flights = [{k: v for k, v in each.items() if k != "pilot"} for each in parts["groups"]["flights"]]
+    parents = parts.pop("parents", {})
+    flights = [
+        {k: v for k, v in each.items() if k != "pilot"}
+        | {"prefix": {**each["prefix"], "parent": parents.get(each["uid"], "")}}
+        for each in parts["groups"]["flights"]
+    ]
     parts["groups"] = {**parts["groups"], "flights": flights}
     if prefix := parts.get("prefix"):
-        parts["prefix"] = {name: prefix[name] for name in ("rng", "controllers", "waiting")}
+        jobs = [
+            {**job, "trajectory": {**job["trajectory"], "key": parents.get(job["prompt"][PROMPT], "")}}
+            for job in prefix["waiting"]
+        ]
+        parts["prefix"] = {"rng": prefix["rng"], "controllers": prefix["controllers"], "waiting": jobs}
     return {**state, "parts": parts}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from verl_ext.io.atomic import DRAFTS
 from verl_ext.plugin.checkpoint.resume import checkpoints_in, latest_checkpoint, step_of
 from verl_ext.plugin.checkpoint.run_record import RECORD, RunRecord, best_checkpoint, read_record
 from verl_ext.plugin.checkpoint.state_files import FOLDER, SNAPSHOT
@@ -74,8 +75,8 @@ def rotate(root: Path, run: str, limits: Mapping[str, int]) -> None:
         # The record goes last, so that the next rotation finishes a removal that was cut short.
         if "actor" in limits and not _verls_files(folder, record) and not (folder / FOLDER).exists():
             with contextlib.suppress(OSError):
-                (folder / "data.pt").unlink(missing_ok=True)
-                (folder / RECORD).unlink()
+                for path in (*folder.glob(DRAFTS), folder / "data.pt", folder / RECORD):
+                    path.unlink(missing_ok=True)
                 folder.rmdir()
 
 

@@ -1,6 +1,5 @@
 """The file in each checkpoint that says which run wrote it, and with which settings."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from verl_ext.core.scores import best_step, mean_scores
+from verl_ext.io.atomic import write_atomically
 
 RECORD = "verl_ext_run.json"
 
@@ -35,12 +35,7 @@ class RunRecord(BaseModel):
 
     def write(self, checkpoint: Path) -> None:
         checkpoint.mkdir(parents=True, exist_ok=True)
-        draft = checkpoint / f"{RECORD}.tmp"
-        with open(draft, "w", encoding="utf-8") as file:
-            file.write(self.model_dump_json(indent=1))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(checkpoint / RECORD)
+        write_atomically(checkpoint / RECORD, [self.model_dump_json(indent=1)])
 
 
 def read_record(checkpoint: Path) -> RunRecord | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from verl_ext import __version__
 from verl_ext.errors import ExtError
+from verl_ext.io.atomic import write_atomically
 from verl_ext.plugin.checkpoint.migrations import FORMAT, upgrade
 
 FOLDER = "verl_ext"
@@ -46,10 +47,8 @@ def writing_state(checkpoint: Path, state: dict[str, Any]) -> Iterator[Path]:
     final, draft = checkpoint / FOLDER, checkpoint / f"{FOLDER}.tmp"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
-    with open(draft / STATE, "w") as file:
-        json.dump({"format": FORMAT, "written_by": __version__, "sha256": _digest(state), "state": state}, file)
-        file.flush()
-        os.fsync(file.fileno())
+    document = {"format": FORMAT, "written_by": __version__, "sha256": _digest(state), "state": state}
+    write_atomically(draft / STATE, [json.dumps(document)])
     yield draft
     shutil.rmtree(final, ignore_errors=True)  # left by an earlier attempt at this step
     draft.rename(final)

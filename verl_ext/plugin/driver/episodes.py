@@ -10,8 +10,7 @@ from omegaconf import DictConfig
 from transfer_queue import KVBatchMeta
 
 from verl_ext.config import PrefixConfig
-from verl_ext.core.prefix.transcript import Trace
-from verl_ext.core.records import Episode, Group, Row
+from verl_ext.core.records import Episode, Group, Row, Trace
 from verl_ext.core.signal import has_passed
 from verl_ext.errors import ExtError
 from verl_ext.plugin import transfer

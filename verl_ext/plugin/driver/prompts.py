@@ -8,8 +8,7 @@ from tensordict import TensorDict
 from verl.utils import tensordict_utils as tu
 from verl.utils.dataset.rl_dataset import collate_fn
 
-from verl_ext.core.prefix.cuts import Prefix
-from verl_ext.core.records import Prompt, Request
+from verl_ext.core.records import Prefix, Prompt, Request
 from verl_ext.core.step import TrainingStep
 from verl_ext.errors import ExtError
 from verl_ext.plugin.rows import to_rows

@@ -16,23 +16,11 @@ _LOSS_FIELDS = {"advantages", "old_log_probs", "ref_log_prob", "rollout_is_weigh
 
 class QueueStore:
     def __init__(self, has_images: bool) -> None:
-        self.fields: Collection[str] = ()
-        """Those of the fresh rows in the coming update."""
         self._has_images = has_images
-        self._noted: dict[str, Advantage] = {}
         self._cleared: list[str] = []
 
-    def note_advantages(self, keys: Sequence[str], batch: Mapping[str, torch.Tensor], wanted: Collection[str]) -> None:
-        """From the padded batch that the driver holds anyway. It spares the next read."""
-        rows = zip(keys, *_arrays(batch), strict=True)
-        self._noted = {key: _advantage(advantages, mask) for key, advantages, mask in rows if key in wanted}
-
     def advantages(self, keys: Sequence[str]) -> list[Advantage]:
-        known, self._noted = self._noted, {}
-        others = [key for key in keys if key not in known]
-        for key, row in zip(others, transfer.read(others, ["advantages", "response_mask"]), strict=True):
-            known[key] = _advantage(*_arrays(row))
-        return [known[key] for key in keys]
+        return [_advantage(*_arrays(row)) for row in transfer.read(keys, ["advantages", "response_mask"])]
 
     def token_ids(self, keys: Sequence[str]) -> Iterator[list[int]]:
         return (row["input_ids"].tolist() for row in transfer.read(keys, ["input_ids"]))
@@ -40,12 +28,12 @@ class QueueStore:
     def sizes(self, keys: Sequence[str]) -> list[int]:
         return transfer.tensor_bytes(keys, self._has_images)
 
-    def can_train(self, keys: Sequence[str]) -> bool:
+    def can_train(self, keys: Sequence[str], fields: Collection[str]) -> bool:
         # TransferQueue drops a missing row with a warning, and a field that one row lacks without one.
         stored = transfer.describe(keys)
         if stored.size != len(keys):
             raise RuntimeError(f"TransferQueue has lost {len(keys) - stored.size} rows of the replay pool.")
-        if missing := _LOSS_FIELDS.intersection(self.fields).difference(stored.field_names):
+        if missing := _LOSS_FIELDS.intersection(fields).difference(stored.field_names):
             logger.warning(f"verl_ext: pooled rows lack {sorted(missing)}, which the loss now uses. Emptying the pool.")
         return not missing
 
@@ -59,6 +47,14 @@ class QueueStore:
     def pop_cleared(self) -> list[str]:
         cleared, self._cleared = self._cleared, []
         return cleared
+
+
+def advantages_in(
+    batch: Mapping[str, torch.Tensor], keys: Sequence[str], wanted: Collection[str]
+) -> dict[str, Advantage]:
+    """From the padded batch that the driver holds anyway. It spares a read."""
+    rows = zip(keys, *_arrays(batch), strict=True)
+    return {key: _advantage(advantages, mask) for key, advantages, mask in rows if key in wanted}
 
 
 def _arrays(fields: Mapping[str, torch.Tensor]) -> tuple[np.ndarray, np.ndarray]:

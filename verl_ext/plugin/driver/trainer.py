@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl_ext import __version__
 from verl_ext.config import ExtConfig
 from verl_ext.core.auto import Auto
-from verl_ext.core.records import Group
+from verl_ext.core.records import Advantage, Group, Selection, StepReport, Work
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.update.layout import Grid
 from verl_ext.plugin import transfer
@@ -27,11 +28,11 @@ from verl_ext.plugin.checks.cautions import cautions
 from verl_ext.plugin.checks.parallelism import row_multiple
 from verl_ext.plugin.driver import prompts, updates
 from verl_ext.plugin.driver.audit import FirstAppearances
-from verl_ext.plugin.driver.dumps import RecordedStep
+from verl_ext.plugin.driver.dumps import StepDump
 from verl_ext.plugin.driver.episodes import can_trust_notes, read_episodes, without_ungraded
 from verl_ext.plugin.driver.estimates import ENTROPY, Estimates, watching
 from verl_ext.plugin.driver.passes import Passes, pass_grid, rows_to_pass
-from verl_ext.plugin.driver.queue_store import QueueStore
+from verl_ext.plugin.driver.queue_store import QueueStore, advantages_in
 from verl_ext.plugin.driver.sampler import DroppedGroups
 from verl_ext.plugin.driver.timers import read_seconds
 from verl_ext.plugin.patching import Proxy, wrapping
@@ -40,6 +41,23 @@ from verl_ext.plugin.workers.loss import pop_worker_metrics, with_wrapped_loss
 logger = logging.getLogger(__name__)
 
 _CORRECTION, _ADVANTAGES = "compute_rollout_correction_and_add_to_batch", "compute_advantage_for_multi_trajectories"
+
+
+@dataclass
+class StepData:
+    """What the overrides of one step hand to one another. verl's own arguments have no room for it."""
+
+    estimates: Estimates
+    work: Work = field(default_factory=lambda: Work(set(), set()))
+    optimizer_steps: int = 0
+    # Of the latest batch, from `_balance_batch` on. A step may have several.
+    selection: Selection = field(init=False)
+    ranks: int = field(init=False)
+    passes: Passes = field(init=False)
+    advantages: dict[str, Advantage] = field(init=False)
+    # From the end of `step` on, for the metrics and the dump.
+    fresh: KVBatchMeta = field(init=False)
+    report: StepReport = field(init=False)
 
 
 class ExtTrainer(PPOTrainer):
@@ -56,7 +74,6 @@ class ExtTrainer(PPOTrainer):
         self.ext = preflight.check(config)
         self._bypasses = preflight.bypasses_old_log_probs(config)
         self._own_seconds = 0.0
-        self._optimizer_steps = 0
         super().__init__(config, *args, **kwargs)
         observe = partial(self._observe, are_dropped=True)
         self._dropped = DroppedGroups(self.replay_buffer, config.data.train_batch_size, observe)
@@ -67,8 +84,7 @@ class ExtTrainer(PPOTrainer):
         for caution in cautions(self.config, self.ext):
             logger.warning(f"verl_ext: {caution}")
         self._store = QueueStore(has_images=self.processor is not None)
-        step_class = RecordedStep if self.config.trainer.get("rollout_data_dir") else TrainingStep
-        self._step = step_class(self.ext, preflight.step_setup(self.config), self._store)
+        self._step = TrainingStep(self.ext, preflight.step_setup(self.config), self._store)
         self._audit = FirstAppearances() if self.ext.audit else None
         self._checkpointer = Checkpointer(self.config, self.tokenizer, self._step)
 
@@ -106,34 +122,35 @@ class ExtTrainer(PPOTrainer):
     def step(self, metrics: dict, timing_raw: dict) -> KVBatchMeta:
         with self._own_time():
             self._step.begin(self.global_steps)
-            self._estimates = Estimates(self.config.actor_rollout_ref.actor)
-        self._fresh_batch = super().step(metrics, timing_raw)
+            self._data = data = StepData(Estimates(self.config.actor_rollout_ref.actor))
+        data.fresh = super().step(metrics, timing_raw)
         with self._own_time():
-            report = self._step.finish(read_seconds(timing_raw, self.trainer_mode))
+            data.report = report = self._step.finish(read_seconds(timing_raw, self.trainer_mode), data.work)
             if report.notice:
                 print(f"verl_ext: after step {self.global_steps}, {report.notice}", flush=True)
-            released = [key for key in self._fresh_batch.keys if key not in report.pooled]
+            released = [key for key in data.fresh.keys if key not in report.pooled]
             released += report.evicted + self._store.pop_cleared()
             released = released or [transfer.put_placeholder()]  # verl's kv_clear raises if there is nothing to clear
             if self._audit:
                 self._audit.keep_only(self._step.pool.keys())
             # These are added last, because verl picks a reduction for each metric by substrings of its name.
             metrics.update({**report.metrics, **pop_worker_metrics(metrics)})
-        metrics.update({"ext/optimizer_steps": self._optimizer_steps, "ext/time_s": self._own_seconds})
-        self._optimizer_steps, self._own_seconds = 0, 0.0
+        metrics.update({"ext/optimizer_steps": data.optimizer_steps, "ext/time_s": self._own_seconds})
+        self._own_seconds = 0.0
         return KVBatchMeta(released, [{} for _ in released], transfer.PARTITION)
 
     def _compute_metrics(self, batch: KVBatchMeta, metrics: dict, *args: Any, **kwargs: Any) -> None:
         with watching(trainer_base, "compute_data_metrics") as calls:
-            super()._compute_metrics(self._fresh_batch, metrics, *args, **kwargs)
-        if calls and not self._estimates.is_stock:
-            keys = [key for key in updates.places_of(self._fresh_batch) if key]
-            self._estimates.correct(metrics, keys, calls[0]["batch"], trainer_base.compute_data_metrics)
+            super()._compute_metrics(self._data.fresh, metrics, *args, **kwargs)
+        if calls and not self._data.estimates.is_stock:
+            keys = [key for key in updates.places_of(self._data.fresh) if key]
+            self._data.estimates.correct(metrics, keys, calls[0]["batch"], trainer_base.compute_data_metrics)
 
     def _log_rollout_data(self, batch: KVBatchMeta, *args: Any, **kwargs: Any) -> None:
-        assert isinstance(self._step, RecordedStep)
-        with wrapping(self, "_dump_generations", partial(self._step.annotating, self._fresh_batch, self.tokenizer)):
-            super()._log_rollout_data(self._fresh_batch, *args, **kwargs)
+        data, replays = self._data, self.ext.replay.enable
+        dump = StepDump(self.global_steps, data.fresh, data.report, data.work.trained, replays, self.tokenizer)
+        with wrapping(self, "_dump_generations", dump.annotating):
+            super()._log_rollout_data(data.fresh, *args, **kwargs)
 
     def _fetch_one_gen_batch(self) -> TensorDict:
         count = self.config.data.gen_batch_size or self.config.data.train_batch_size
@@ -151,84 +168,85 @@ class ExtTrainer(PPOTrainer):
             return self._step.observe(read_episodes(tags, self.ext.prefix, can_trust_notes(self.config)), are_dropped)
 
     def _balance_batch(self, batch: KVBatchMeta, *args: Any, **kwargs: Any) -> KVBatchMeta:
-        self._dropped.crashed = 0
+        data, self._dropped.crashed = self._data, 0
         groups = self._observe(dict(zip(batch.keys, batch.tags, strict=True)))
         with self._own_time():
-            self._selection = self._step.select(groups)
+            data.selection, data.advantages = self._step.select(groups), {}
             batch = without_ungraded(batch, groups, self.global_steps, keep_nan=not self.ext.changes_updates)
-            self._estimates.note(groups, batch.keys)
+            data.estimates.note(groups, batch.keys)
         batch = super()._balance_batch(batch, *args, **kwargs)
         with self._own_time():
             keys = batch.keys
             if self.ext.skip_unused_passes and self.ext.leaves_rows_out:
                 with_loss = {row.key for group in groups for each in group.episodes for row in each.rows if row.tokens}
-                keys = rows_to_pass(batch, self._selection.scored, with_loss, pass_grid(self.config, self._dp_size))
-            self._passes = Passes(batch, keys)
-            self._step.work.scored.update(keys)
-            if self._bypasses and not self.use_reference_policy:
-                self._step.work.scored.clear()
+                keys = rows_to_pass(batch, data.selection.scored, with_loss, pass_grid(self.config, data.ranks))
+            data.passes = Passes(batch, keys)
+            if self.use_reference_policy or not self._bypasses:
+                data.work.scored.update(keys)
         return batch
 
     def _get_required_batch_multiple(self, dp_size: int) -> int:
-        self._dp_size = dp_size
+        self._data.ranks = dp_size
         return super()._get_required_batch_multiple(dp_size)
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
-        passes, keys = self._passes, self._passes.keys_of(batch)
+        passes, estimates = self._data.passes, self._data.estimates
+        keys = passes.keys_of(batch)
         with watching(trainer_base, "agg_loss") as calls:
             batch = self._pass(super()._compute_old_log_prob, "old_log_probs", batch, metrics)
-        if calls and not (passes.is_whole and self._estimates.is_stock):
+        if calls and not (passes.is_whole and estimates.is_stock):
             with self._own_time():
                 del metrics[ENTROPY]
                 if passes.is_whole or self._step.setup.entropy_needs_passes:  # else _note_advantages gives it
-                    weights = None if passes.is_whole else self._selection.weights
-                    metrics |= self._estimates.entropy(calls[0]["loss_mat"], calls[0]["loss_mask"], keys, weights)
+                    weights = None if passes.is_whole else self._data.selection.weights
+                    metrics |= estimates.entropy(calls[0]["loss_mat"], calls[0]["loss_mask"], keys, weights)
         return batch
 
     def _compute_ref_log_prob(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
         return self._pass(super()._compute_ref_log_prob, "ref_log_prob", batch, metrics)
 
-    def _pass(self, stock: Callable, field: str, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
+    def _pass(self, stock: Callable, name: str, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
         def run(rows: KVBatchMeta) -> KVBatchMeta:
             with self._own_time(sign=-1):
                 return stock(rows, metrics)
 
         with self._own_time():
-            return self._passes.run(run, field, batch)
+            return self._data.passes.run(run, name, batch)
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
         def noting(stock: Callable) -> Callable:
             return partial(self._note_advantages, stock, metrics) if self.ext.changes_updates else stock
 
         with (
-            wrapping(trainer_base, _CORRECTION, partial(self._passes.correcting, batch)),
+            wrapping(trainer_base, _CORRECTION, partial(self._data.passes.correcting, batch)),
             wrapping(trainer_base, _ADVANTAGES, noting),
         ):
             return super()._compute_advantage(batch, metrics)
 
-    def _note_advantages(self, stock: Callable, metrics: dict, data: Any, batch_keys: list[str], **kwargs: Any) -> Any:
-        data = stock(data, batch_keys=batch_keys, **kwargs)
+    def _note_advantages(self, stock: Callable, metrics: dict, batch: Any, batch_keys: list[str], **kwargs: Any) -> Any:
+        data, batch = self._data, stock(batch, batch_keys=batch_keys, **kwargs)
         with self._own_time():
-            rows, flat = data.batch, self._selection.flat
+            rows, flat = batch.batch, data.selection.flat
             rows["advantages"][[index for index, key in enumerate(batch_keys) if key in flat]] = 0
             is_overridden = sum("_compute_advantage" in vars(each) for each in type(self).__mro__) > 2
             if not is_overridden:
-                self._store.note_advantages(batch_keys, rows, set(self._selection.keys))
-            if not (self._passes.is_whole or self._step.setup.entropy_needs_passes or self._bypasses):
-                metrics |= self._estimates.entropy(-rows["rollout_log_probs"], rows["response_mask"], batch_keys)
-        return data
+                data.advantages = advantages_in(rows, batch_keys, set(data.selection.keys))
+            if not (data.passes.is_whole or self._step.setup.entropy_needs_passes or self._bypasses):
+                metrics |= data.estimates.entropy(-rows["rollout_log_probs"], rows["response_mask"], batch_keys)
+        return batch
 
     def _update_actor(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
-        actor = self.config.actor_rollout_ref.actor
+        data, actor = self._data, self.config.actor_rollout_ref.actor
         mini_batches = len(batch) // (actor.ppo_mini_batch_size * self.config.actor_rollout_ref.rollout.n)
-        self._optimizer_steps += mini_batches * actor.ppo_epochs
+        data.optimizer_steps += mini_batches * actor.ppo_epochs
         if not self.ext.changes_updates:
-            self._step.work.trained.update(batch.keys)
+            data.work.trained.update(batch.keys)
             return super()._update_actor(batch, metrics)
         with self._own_time():
-            like, self._store.fields = self._passes.template(batch)
-            grid = Grid(mini_batches, self._dp_size, row_multiple(actor))
-            plan = self._step.plan_update(self._selection, updates.places_of(batch), grid)
+            like, fields = data.passes.template(batch)
+            grid = Grid(mini_batches, data.ranks, row_multiple(actor))
+            plan = self._step.plan_update(data.selection, updates.places_of(batch), grid, data.advantages, fields)
+            data.work.trained.update(key for each in plan.fresh for key in each.keys)
             settings = updates.worker_settings(plan, mini_batches)
             if self._audit:
                 self._audit.note(self._step.newcomers(plan.fresh))
@@ -236,7 +254,7 @@ class ExtTrainer(PPOTrainer):
             rows, padding = batch, []
             if not plan.is_stock:
                 padding = transfer.put_padding(plan.counts["padding"], like, self.tokenizer.eos_token_id)
-                rows = updates.padded_rows(plan, batch, padding, self._store.fields)
+                rows = updates.padded_rows(plan, batch, padding, fields)
         with wrapping(self, "actor_rollout_wg", partial(updates.sending, settings)):
             super()._update_actor(rows, metrics)
         self._store.clear(padding)

@@ -9,8 +9,8 @@ import hydra
 from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, _agent_loop_registry
 from verl.workers.rollout.replica import TokenOutput
 
-from verl_ext.core.prefix.cuts import Prefix
 from verl_ext.core.prefix.transcript import Transcript
+from verl_ext.core.records import Prefix
 
 COLUMN = "verl_ext"
 """Names both the dataset column that carries a job out and the entry of ``extra_fields`` that brings a trace back."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from verl_ext.core.prefix.transcript import Trace
+from verl_ext.core.records import Trace
 from verl_ext.plugin.rows import episode_name, to_rows
 from verl_ext.plugin.workers.agent_loop import COLUMN
 
