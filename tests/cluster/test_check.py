@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tarfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pyarrow.parquet
@@ -16,7 +17,11 @@ from harness.settings import ACTOR, MODEL, ROLLOUT
 from verl_ext.commands.prepare.command import Options, prepare
 from verl_ext.cpu.launch import cpu_arguments
 from verl_ext.plugin.checkpoint.run_record import RunRecord
+from verl_ext.plugin.checks.findings import Need
 from verl_ext.plugin.checks.needs import PROGRAMS
+from verl_ext.plugin.checks.nodes import missing_here
+from verl_ext.plugin.compose import compose
+from verl_ext.plugin.config_group import StartupChecks
 
 # ruff: noqa: F811
 REF = "actor_rollout_ref.ref"
@@ -169,6 +174,35 @@ def test_a_setting_that_is_sure_to_fail_is_refused_by_name(job, overrides, texts
 )
 def test_a_job_that_can_run_passes_with_its_warnings(job, overrides, warnings):
     assert_passes(job(overrides), *warnings)
+
+
+def start(*overrides):
+    """What a job's start prints, through the callback that ``+ext=`` gives Hydra."""
+    (config,) = compose([*JOB, *overrides])
+    StartupChecks().on_job_start(config)
+
+
+@pytest.mark.parametrize(
+    "fault", [f"{ACTOR}.ppo_max_token_len_per_gpu=4000", "data.prompt_key=question", f"{ROLLOUT}.n=3 trainer.nnodes=3"]
+)
+def test_a_job_is_refused_at_its_start_in_the_words_of_check(job, fault):
+    status, output = job(fault)
+    with pytest.raises(SystemExit) as refusal:
+        start(*fault.split())
+    assert status == 1 and refusal.value.code == output.strip().replace("verl-ext:", "verl_ext:")
+
+
+def test_a_variable_waives_a_refusal_but_not_a_conflict_with_a_method(job, monkeypatch, capsys):
+    assert_refused(job("data.prompt_key=question"), "VERL_EXT_CHECKS=warn")
+    monkeypatch.setenv("VERL_EXT_CHECKS", "warn")
+    start("data.prompt_key=question")
+    assert "verl_ext: Warning: rows.parquet (data.train_files) lacks" in capsys.readouterr().out
+    assert_refused(job(f"{ACTOR}.policy_loss.loss_mode=gpg"), "has no importance ratio")
+
+
+def test_a_need_is_met_by_one_version_alone():
+    needs = [Need("version", (pin,), pin, "") for pin in (f"verl-ext=={version('verl-ext')}", "verl-ext==0", "no==1")]
+    assert [each.text.split()[0] for each in missing_here(needs, True)] == ["verl-ext==0", "no==1"]
 
 
 def test_a_critics_budget_is_checked_too(check):

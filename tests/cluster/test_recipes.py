@@ -12,8 +12,6 @@ from omegaconf import OmegaConf
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import ExtConfig, parse_config
 from verl_ext.core.auto import Auto
-from verl_ext.errors import ExtError
-from verl_ext.plugin.checks.nodes import compare_versions
 from verl_ext.plugin.compose import compose
 from verl_ext.plugin.settings import RESOLVER, read_ext
 
@@ -181,12 +179,3 @@ def test_a_hand_worked_step(check):
 def test_the_check_refuses_by_name(check, overrides, message):
     status, output = check("qwen3_14b_math", *overrides.split())
     assert status == 1 and message in output
-
-
-def test_a_node_with_another_version_is_named():
-    from verl_ext import __version__
-
-    same = {"verl-ext": __version__, "verl": "0.9.1", "TransferQueue": "0.1.11"}
-    assert compare_versions({"a": same, "b": same}).startswith("2, all with")
-    with pytest.raises(ExtError, match="Node b has verl-ext none"):
-        compare_versions({"a": same, "b": {**same, "verl-ext": "none"}})

@@ -373,7 +373,7 @@ class Scenarios:
         task = [f"data.train_files={self._bugs}", "algorithm.adv_estimator=rloo"]
         return dict(
             overrides=self._recipe("qwen3_14b_swe", *task, *sizes, *overrides),
-            variables={"PROBE_SCRIPTED_POLICY": str(self.lab.model)},
+            variables={"PROBE_SCRIPTED_POLICY": str(self.lab.model), "VERL_EXT_CHECKS": "warn"},  # some must fail later
         )
 
     @once

@@ -18,7 +18,7 @@ from verl_ext.commands.report.scores import AesWeights
 from verl_ext.core.prompts.keys import prompt_key
 from verl_ext.core.prompts.results import from_lines
 from verl_ext.io.logs import read_metrics
-from verl_ext.plugin.checks.forecast import row_bytes
+from verl_ext.plugin.checks.table import row_bytes
 
 DUMPED = ["one_rank", "thinned", "disabled", "colocate_async", "faults", "several_outputs", "agents", "auto_async"]
 

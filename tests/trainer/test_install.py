@@ -102,6 +102,7 @@ def test_every_choice_is_found_by_stock_main_ppo_and_in_a_users_recipe(from_whee
     own = ["--config-dir", tmp_path, "--config-name", "mine"] if recipe else []
     arguments = [*own, "--multirun", "+" * (not recipe) + f"ext={','.join(choices)}"]
     arguments += ["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=8"]
+    arguments += ["actor_rollout_ref.rollout.name=vllm", "actor_rollout_ref.actor.use_dynamic_bsz=True"]
     command = [from_wheel.with_name("python"), "-c", program, *arguments]
     result = subprocess.run(command, cwd=tmp_path, env=without_checkout(), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from verl_ext.plugin.checks.examine import describe
+from verl_ext.plugin.checks.examine import examine
 from verl_ext.plugin.compose import compose
 
 
 def run_check(arguments: Sequence[str]) -> None:
     for config in compose(arguments):
-        print("\n".join(describe(config)))
+        table, notes = examine(config)
+        print(*(f"{name + ':':18}{text}" for name, text in table.items()), *notes, sep="\n")

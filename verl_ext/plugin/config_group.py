@@ -54,12 +54,10 @@ class StartupChecks(Callback):
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
-            from verl_ext.plugin.checkpoint.admission import admit
-            from verl_ext.plugin.checks.preflight import check, check_installation
+            from verl_ext.plugin.checks.examine import examine
 
-            check_installation()
-            check(config)
-            admit(config)
+            for note in examine(config, is_starting=True)[1]:
+                print(f"verl_ext: {note}", flush=True)
         except ExtError as error:
             raise SystemExit(f"verl_ext: {error}") from None
         except Exception as error:

@@ -13,7 +13,6 @@ _ALWAYS_READ = {"enable", "success_key", "success_threshold"}
 
 
 def cautions(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
-    yield from _idle_keys(ext)
     n = config.actor_rollout_ref.rollout.n
     for key, conflict in narrow(config, read_ext(config))[1].items() if is_requested(config) else ():
         yield f"auto leaves ext.{key} off. {conflict}."
@@ -24,9 +23,6 @@ def cautions(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
             "ext.skip_unused_passes=true skips only whole groups here: under OPO with rejection sampling, a rollout's "
             "advantage depends on the log-probs of siblings that are thinned out."
         )
-
-
-def _idle_keys(ext: ExtConfig) -> Iterator[str]:
     if ext.skip_unused_passes and not ext.leaves_rows_out and "skip_unused_passes" not in ext.left_to_auto:
         yield (
             "ext.skip_unused_passes=true does nothing, because every row is trained on. "

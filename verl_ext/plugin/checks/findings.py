@@ -1,4 +1,4 @@
-"""What ``verl-ext check`` can find. Each text names the cause and the remedy."""
+"""What a check can find. Each text names the cause and the remedy."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -22,8 +22,8 @@ class Caution:
 class Need:
     """Something that the job's nodes must have. A login node may lack it and the job still run."""
 
-    kind: Literal["path", "files", "program", "module"]
-    """``files`` are named by a glob pattern."""
+    kind: Literal["path", "files", "program", "module", "version"]
+    """``files`` are named by a glob pattern, and a ``version`` as in ``verl==0.9.1``."""
     names: tuple[str, ...]
     """Any one of them will do."""
     what: str

@@ -1,6 +1,5 @@
 """Compares a job's lengths with the model's positions and with the micro-batches' token budgets."""
 
-import os
 from collections.abc import Iterator
 
 from omegaconf import DictConfig, OmegaConf
@@ -11,7 +10,6 @@ from verl_ext.plugin.checks.parallelism import sequence_split
 
 _ACTOR, _REF, _ROLLOUT, _MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "ref", "rollout", "model"))
 _HF_OVERRIDES = f"{_ROLLOUT}.engine_kwargs.vllm.hf_overrides"
-_LONG_VARIABLE = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 _CRITIC_BUDGET = "critic.ppo_infer_max_token_len_per_gpu"
 
 
@@ -63,11 +61,9 @@ def _context_findings(config: DictConfig, model: ModelSizes) -> Iterator[Finding
     elif rollout.name == "vllm":
         context = OmegaConf.select(rollout, "engine_kwargs.vllm.max_model_len") or context
         limit = _vllm_positions(config, model)
+        # VLLM_ALLOW_LONG_MAX_MODEL_LEN is no way out: it leaves vLLM's table of rotary positions as short as it was.
         if limit and isinstance(context, int) and context > limit:
-            # With this variable vLLM starts, but its table of rotary positions stays as short as it was.
-            allowed = OmegaConf.select(config, f"ray_kwargs.ray_init.runtime_env.env_vars.{_LONG_VARIABLE}")
-            is_allowed = str(allowed or os.environ.get(_LONG_VARIABLE)).lower() in ("1", "true")
-            yield (Caution if is_allowed else Refusal)(
+            yield Refusal(
                 f"vLLM is asked for a max_model_len of {context:,}, and sees only {limit:,} positions: it reads "
                 f"config.json for itself, without {_MODEL}.override_config. Add ++{_HF_OVERRIDES}.{POSITIONS}={context}"
             )

@@ -1,10 +1,8 @@
 """The model's sizes, from its ``config.json`` alone."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -39,6 +37,12 @@ class ModelSizes:
     def positions(self) -> int | None:
         return self.changed_by(self.overrides).get(POSITIONS)
 
+    def describe(self) -> str:
+        if self.shape is None:
+            return "NOT CHECKED: " + ("its config.json gives no sizes" if self.stored else "no config.json")
+        positions = f", {self.positions:,} positions" if self.positions else ""
+        return "{} layers, {} heads, {} KV heads".format(*self.shape.values()) + positions
+
     def changed_by(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """The language model's values, which a multimodal model keeps in a section."""
         return {
@@ -50,7 +54,8 @@ class ModelSizes:
 
 def read_sizes(model: DictConfig) -> ModelSizes:
     overrides: Any = OmegaConf.to_container(model.override_config, resolve=True)
-    return ModelSizes(_stored_config(str(model.hf_config_path or model.path)), overrides.get("model_config", overrides))
+    name = str(model.hf_config_path or model.path)
+    return ModelSizes(_KNOWN.get(name) or _stored_config(name), overrides.get("model_config", overrides))
 
 
 def is_hub_name(name: str) -> bool:
@@ -58,24 +63,11 @@ def is_hub_name(name: str) -> bool:
 
 
 def _stored_config(name: str) -> dict[str, Any]:
-    if is_hub_name(name):
-        return _KNOWN.get(name) or _from_hub(name)
-    path = Path(name, "config.json")
-    if not os.path.isfile(path):
-        return {}
-    try:
-        values = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ExtError(f"Can't read the model's {path}: {error}") from None
-    if not isinstance(values, dict):
-        raise ExtError(f"Can't read the model's {path}: it holds no JSON object.")
-    return values
-
-
-def _from_hub(name: str) -> dict[str, Any]:
     from transformers import PretrainedConfig
 
     try:
         return PretrainedConfig.get_config_dict(name)[0]
-    except (OSError, ValueError):
+    except (OSError, TypeError, ValueError) as error:
+        if os.path.isfile(os.path.join(name, "config.json")):
+            raise ExtError(f"Can't read the model's config.json: {error}") from None
         return {}

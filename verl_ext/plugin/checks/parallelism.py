@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_ext.errors import ExtError
+from verl_ext.plugin.checks.findings import Refusal
+
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _ULYSSES = "ulysses_sequence_parallel_size"
 _SPLIT_KEYS: dict[str, tuple[str, ...]] = {
@@ -45,17 +48,16 @@ def trainer_gpus(config: DictConfig) -> int:
 
 
 def data_parallel_size(config: DictConfig) -> int:
-    return trainer_gpus(config) // math.prod(_model_parallel_sizes(config).values())
+    return max(trainer_gpus(config) // math.prod(_model_parallel_sizes(config).values()), 1)
 
 
-def divisibility_problems(config: DictConfig, shape: Mapping[str, int] | None) -> Iterator[str]:
+def divisibility_findings(config: DictConfig, shape: Mapping[str, int] | None) -> Iterator[Refusal]:
     for count, what, sizes in _divisions(config, shape):
         if min(sizes.values(), default=1) < 1:
-            yield f"{min(sizes, key=sizes.__getitem__)} must be 1 or more."
-            return
+            raise ExtError(f"{min(sizes, key=sizes.__getitem__)} must be 1 or more.")
         if count % math.prod(sizes.values()):
             named = " x ".join(f"{key}={size}" for key, size in sizes.items())
-            yield f"{count} {what} do not divide by {named}. Choose sizes that divide them."
+            yield Refusal(f"{count} {what} do not divide by {named}. Choose sizes that divide them.")
 
 
 def _divisions(config: DictConfig, shape: Mapping[str, int] | None) -> Iterator[tuple[int, str, dict[str, int]]]:
@@ -64,7 +66,8 @@ def _divisions(config: DictConfig, shape: Mapping[str, int] | None) -> Iterator[
     replica = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
     yield gpus, "GPUs", _model_parallel_sizes(config)
     yield gpus, "GPUs", {f"{_ROLLOUT}.{name}": rollout[name] for name in replica}
-    if (ranks := data_parallel_size(config)) and not config.trainer.val_only:
+    if not config.trainer.val_only:
+        ranks = data_parallel_size(config)
         sizes = {"data-parallel ranks": ranks, "rows of a round of micro-batches": row_multiple(actor)}
         yield actor.ppo_mini_batch_size * rollout.n, f"rows of a mini-batch ({_ACTOR}.ppo_mini_batch_size x n)", sizes
     if shape is None:

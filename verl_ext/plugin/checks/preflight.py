@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import warnings
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, entry_points, version
 
@@ -77,10 +76,14 @@ def _problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
         yield from _replay_problems(config, ext)
     if ext.prefix.enable:
         yield from _prefix_problems(config, ext)
-    if ext.prompts.enable:
-        yield from _memory_problems(config, ext)
-    if ext.skip_unused_passes:
-        yield from _pass_problems(config)
+    for key, is_on in (("ext.prompts.enable", ext.prompts.enable), ("ext.skip_unused_passes", ext.skip_unused_passes)):
+        if is_on and not scores_decide(config):
+            yield f"{key}=true needs {_scores_alone(config)}. Set {key}=false."
+    if ext.skip_unused_passes and OmegaConf.select(config, "algorithm.rollout_correction.rollout_is_batch_normalize"):
+        yield (
+            "algorithm.rollout_correction.rollout_is_batch_normalize=True takes a mean over all rows, but "
+            "ext.skip_unused_passes=true computes no log-probs for some. Set one of them to false."
+        )
 
 
 def step_setup(config: DictConfig) -> Setup:
@@ -159,24 +162,10 @@ def _general_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
         )
 
 
-def _pass_problems(config: DictConfig) -> Iterator[str]:
-    algorithm = config.algorithm
-    if not scores_decide(config):
-        yield f"ext.skip_unused_passes=true needs {_scores_alone(config)}. Set ext.skip_unused_passes=false."
-    if OmegaConf.select(algorithm, "rollout_correction.rollout_is_batch_normalize"):
-        yield (
-            "algorithm.rollout_correction.rollout_is_batch_normalize=True takes a mean over all rows, but "
-            "ext.skip_unused_passes=true computes no log-probs for some. Set one of them to false."
-        )
-
-
 def _replay_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
     from verl.trainer.ppo.utils import need_critic
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        has_critic = need_critic(config)
-    if has_critic:
+    if need_critic(config):
         yield (
             f"Replay can't be used with a critic (critic.enable={config.critic.enable}, "
             f"algorithm.adv_estimator={config.algorithm.adv_estimator}): a stored advantage would belong to an old "
@@ -235,23 +224,15 @@ def _prefix_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
             f"{_ACTOR}.loss_agg_mode=seq-mean-token-sum-norm would divide by a width that includes the prefix. "
             f"Set {_ACTOR}.loss_scale_factor, usually to data.max_response_length."
         )
-    if manager := _foreign_manager(config):
-        yield f"{manager}, so it can't be given a prefix. Derive it from AgentLoopManagerTQ, or use +ext=replay."
-
-
-def _memory_problems(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
-    if not scores_decide(config):
-        yield f"ext.prompts.enable=true needs {_scores_alone(config)}. Set ext.prompts.enable=false."
-
-
-def _foreign_manager(config: DictConfig) -> str | None:
-    if manager := config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class"):
+    if manager := rollout.agent.get("agent_loop_manager_class"):
         from verl.trainer.ppo.v1 import AgentLoopManagerTQ
         from verl.utils.import_utils import load_class_from_fqn
 
         if not issubclass(load_class_from_fqn(manager), AgentLoopManagerTQ):
-            return f"actor_rollout_ref.rollout.agent.agent_loop_manager_class={manager} does not run verl's agent loops"
-    return None
+            yield (
+                f"actor_rollout_ref.rollout.agent.agent_loop_manager_class={manager} does not run verl's agent loops, "
+                "so it can't be given a prefix. Derive it from AgentLoopManagerTQ, or use +ext=replay."
+            )
 
 
 def _scores_alone(config: DictConfig) -> str:

@@ -1,7 +1,6 @@
 """The overrides of verl's V1 trainer. Each one calls the original."""
 
 import itertools
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,7 +23,6 @@ from verl_ext.core.update.layout import Grid
 from verl_ext.plugin import transfer
 from verl_ext.plugin.checkpoint.checkpointer import Checkpointer
 from verl_ext.plugin.checks import preflight
-from verl_ext.plugin.checks.cautions import cautions
 from verl_ext.plugin.checks.parallelism import row_multiple
 from verl_ext.plugin.driver import prompts, updates
 from verl_ext.plugin.driver.audit import FirstAppearances
@@ -37,8 +35,6 @@ from verl_ext.plugin.driver.sampler import DroppedGroups
 from verl_ext.plugin.driver.timers import read_seconds
 from verl_ext.plugin.patching import Proxy, wrapping
 from verl_ext.plugin.workers.loss import pop_worker_metrics, with_wrapped_loss
-
-logger = logging.getLogger(__name__)
 
 _CORRECTION, _ADVANTAGES = "compute_rollout_correction_and_add_to_batch", "compute_advantage_for_multi_trajectories"
 
@@ -81,8 +77,6 @@ class ExtTrainer(PPOTrainer):
 
     def _init_tokenizer(self) -> None:
         super()._init_tokenizer()
-        for caution in cautions(self.config, self.ext):
-            logger.warning(f"verl_ext: {caution}")
         self._store = QueueStore(has_images=self.processor is not None)
         self._step = TrainingStep(self.ext, preflight.step_setup(self.config), self._store)
         self._audit = FirstAppearances() if self.ext.audit else None

@@ -1,4 +1,4 @@
-"""What a training step will contain, worked out from the config alone."""
+"""The table that ``verl-ext check`` prints: what the job is, and what each of its steps will contain."""
 
 import math
 
@@ -10,11 +10,31 @@ from verl_ext.core.prefix.scheduler import jobs_per_step
 from verl_ext.core.rehearsal import rehearse
 from verl_ext.core.replay.pool import most_rows
 from verl_ext.core.update.layout import Grid
-from verl_ext.plugin.checks.parallelism import data_parallel_size, row_multiple
+from verl_ext.plugin.checkpoint.resume import describe_start
+from verl_ext.plugin.checks.data_files import DataFiles
+from verl_ext.plugin.checks.model_sizes import ModelSizes
+from verl_ext.plugin.checks.parallelism import data_parallel_size, row_multiple, trainer_gpus
 from verl_ext.plugin.checks.preflight import bypasses_old_log_probs, step_setup
+from verl_ext.plugin.settings import is_requested
 
 
-def forecast_step(config: DictConfig, ext: ExtConfig) -> dict[str, str]:
+def describe_job(config: DictConfig, ext: ExtConfig, model: ModelSizes, data: DataFiles) -> dict[str, str]:
+    actor, rollout, reward = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout, config.reward
+    methods = [name for name, on in (("replay", ext.replay.enable), ("prefix sampling", ext.prefix.enable)) if on]
+    gpus = trainer_gpus(config)
+    return {
+        "This run": describe_start(config),
+        "Methods": " and ".join(methods) or ("neither" if is_requested(config) else "neither: no +ext= was given"),
+        "Engine": f"{actor.strategy} on {gpus} GPUs, {data_parallel_size(config)} data-parallel ranks; {rollout.name}",
+        "Reward": f"{reward.reward_manager.name} manager, {reward.custom_reward_function.path or 'default function'}",
+        "Model": model.describe(),
+        "Data": data.describe_rows(),
+        "Length": data.describe_length(),
+        **({} if config.trainer.val_only else _describe_step(config, ext)),
+    }
+
+
+def _describe_step(config: DictConfig, ext: ExtConfig) -> dict[str, str]:
     actor, n = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout.n
     prompts = config.data.train_batch_size
     fresh, mini_batches = prompts * n, math.ceil(prompts / actor.ppo_mini_batch_size)
