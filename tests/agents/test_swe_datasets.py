@@ -13,7 +13,7 @@ from harness import repos
 from test_swe_sandbox import MEND, bash, passes
 
 from verl_ext.cli import main
-from verl_ext.tasks.swe.errors import TaskError
+from verl_ext.tasks.swe.failures import TaskError
 from verl_ext.tasks.swe.grading.expected_rule import fault_in
 from verl_ext.tasks.swe.grading.reports import Outcome, Report
 from verl_ext.tasks.swe.task import SweTask

@@ -17,7 +17,7 @@ from test_swe_sandbox import MEND, bash, bubblewrap_only, opened, passes
 
 from verl_ext.config import SweConfig
 from verl_ext.tasks.swe import tools
-from verl_ext.tasks.swe.errors import NodeFull, SandboxError
+from verl_ext.tasks.swe.failures import NodeFull, SandboxError
 from verl_ext.tasks.swe.sandbox import cgroup, limits, node, scratch
 from verl_ext.tasks.swe.workspace import Workspace
 

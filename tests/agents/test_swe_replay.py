@@ -11,7 +11,7 @@ from harness.episodes import TOKENIZER, Bench, following, trace_of, trajectory_o
 from verl_ext.core.prefix.cuts import Prefix
 from verl_ext.plugin.driver.validation import WholeValidation
 from verl_ext.tasks.swe import tools, workspace
-from verl_ext.tasks.swe.errors import SandboxError
+from verl_ext.tasks.swe.failures import SandboxError
 
 TREE = (
     "find /testbed /tmp -path /testbed/.git -prune -o -printf '%p %y %m %l\\n' | sort; "

@@ -15,7 +15,7 @@ from harness import repos
 
 from verl_ext.config import SweConfig
 from verl_ext.tasks.swe import tools
-from verl_ext.tasks.swe.errors import SandboxError
+from verl_ext.tasks.swe.failures import SandboxError
 from verl_ext.tasks.swe.repository import copy_of, open_for_agent
 from verl_ext.tasks.swe.sandbox import scratch
 from verl_ext.tasks.swe.sandbox.backends import new_sandbox

@@ -10,8 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from verl_ext.cli import main
-from verl_ext.commands.prepare.math_rows import INSTRUCTION
-from verl_ext.io import formats
+from verl_ext.commands.prepare.instructions import INSTRUCTION
 
 PROBLEM = "What is 5 times 5?"
 ROWS = [("What is 1,000 + 1; say?", "1001"), ('Two lines,\n"quoted", é', "\\frac{1}{2}"), (PROBLEM, "25")]
@@ -20,7 +19,7 @@ ROWS = [("What is 1,000 + 1; say?", "1001"), ('Two lines,\n"quoted", é', "\\fra
 @pytest.fixture(autouse=True)
 def no_formula_is_graded(monkeypatch):
     """Starting the grader takes seconds; test_prepare_rows.py tests that check."""
-    monkeypatch.setattr("verl_ext.commands.prepare.summary.find_spec", lambda name: None)
+    monkeypatch.setattr("verl_ext.commands.prepare.account.find_spec", lambda name: None)
 
 
 @pytest.fixture
@@ -116,12 +115,6 @@ def test_a_dataset_with_several_splits_needs_one_named(prepare, tmp_path):
         ("lines.json", as_jsonl(RECORDS).replace('"problem"', '"QUESTION"').rstrip()),
         ("array.json", json.dumps(RECORDS, indent=2).encode("utf-8-sig")),
         ("joined.jsonl", b"".join(as_jsonl([each]).encode("utf-8-sig") for each in RECORDS)),
-        ("jq.json", "\n".join(json.dumps(each, indent=2) for each in RECORDS)),
-        ("wrapped.json", json.dumps({"examples": RECORDS}, indent=1)),
-        ("by-id.json", json.dumps({f"p{n}": each for n, each in enumerate(RECORDS)})),
-        ("pandas.json", json.dumps({key: dict(enumerate(each[key] for each in RECORDS)) for key in RECORDS[0]})),
-        ("lines.txt", as_jsonl(RECORDS)),
-        ("excel.txt", as_csv(delimiter="\t").encode("utf-16")),
         ("lines.jsonl.gz", gzip.compress(as_jsonl(RECORDS).encode())),
         ("table.csv.bz2", bz2.compress(as_csv().encode())),
         ("array.json.xz", lzma.compress(json.dumps(RECORDS).encode())),
@@ -146,21 +139,30 @@ def test_a_file_as_people_save_it_gives_the_same_rows(prepare, name, content):
         ("a.csv", "", "has no rows"),
         ("a.jsonl", as_jsonl(RECORDS * 1000) + '{"problem": "cut', "line 3001: is not JSON"),
         ("a.jsonl", '{"problem": "p", "solution": "It is 4 or so."}', "line 1: has a worked solution"),
-        ("a.json", json.dumps(RECORDS)[:-9], "after item 2: is not JSON"),
+        ("a.json", json.dumps(RECORDS)[:-9], "a.json: is not JSON (Unterminated string starting at: line 1 column"),
+        ("jq.json", "\n".join(json.dumps(each, indent=2) for each in RECORDS), "as jq -c and"),
+        ("wrapped.json", json.dumps({"examples": RECORDS}, indent=1), "is neither an array of rows nor"),
+        ("wrapped.json", json.dumps({"examples": RECORDS}), "no problem among its columns (examples)"),
+        ("by-id.json", json.dumps({f"p{n}": each for n, each in enumerate(RECORDS)}), "neither an array of rows"),
+        ("pandas.json", json.dumps({key: {"0": each} for key, each in RECORDS[0].items()}), 'orient="records"'),
+        ("lines.txt", as_jsonl(RECORDS), "Rename a text file"),
+        ("a.jsonl", '{"problem": ' + "[" * 50_000 + "]}", "line 1: is not JSON (maximum recursion depth"),
+        ("a.json", f'[{{"problem": "p", "answer": {"7" * 5000}}}]', "5000 digits"),
         ("a.parquet", "PAR1", "not a whole parquet file"),
-        ("a.xlsx", "PK", 'Save its sheet as "CSV UTF-8"'),
-        ("a.csv", f"```csv\n{as_csv()}```\n", "line 7: is a Markdown code fence"),
+        ("a.xlsx", "PK", 'sheet as "CSV UTF-8"'),
+        ("a.csv", f"```csv\n{as_csv()}```\n", "line 7: has an empty answer"),
         ("a.csv", as_csv() + "Short\n", "line 6: has an empty answer"),
-        ("a.jsonl", "// exported\n" + as_jsonl(RECORDS), "near '// exported'"),
-        ("a.json", '[{"problem": "p", "answer": NaN}]', "NaN"),
-        ("a.zip", "PK", "Unpack it"),
+        ("a.jsonl", "// exported\n" + as_jsonl(RECORDS), "It begins '// exported'"),
+        ("a.json", '[{"problem": "p", "answer": NaN}]', "item 1: has an empty answer"),
+        ("a.zip", "PK", "unpack an archive"),
         ("a.jsonl.gz", gzip.compress(as_jsonl(RECORDS).encode())[:-12], "a.jsonl.gz: Compressed file ended"),
-        ("a.jsonl.zst", "plain text", "a.jsonl.zst: ZSTD"),
+        ("a.jsonl.zst", "plain text", "a.jsonl.zst: Unable to decompress"),
+        ("a.jsonl.zst", pyarrow.compress(as_jsonl(RECORDS).encode(), "zstd", asbytes=True)[:-3], "file ended"),
         ("a.jsonl", as_jsonl(RECORDS).encode() + b'{"problem": "caf\xe9", "answer": 1}', "line 4: is not UTF-8"),
-        ("a.json", b'[{"problem": "caf\xe9", "answer": 1}]', "item 1: is not UTF-8"),
+        ("a.json", b'[{"problem": "caf\xe9", "answer": 1}]', "line 1: is not UTF-8"),
         ("a.jsonl", r'{"problem": "\ud83d", "answer": 1}', "line 1: has half of a character"),
         ("a.tsv", "problem\tanswer\nNine eighths?\t1,125\n", "line 2: has '1,125' in answer"),
-        ("a.tsv", 'problem\tanswer\n"Open\t1\nNext\t2\nA 3"\t3\n', "line 2: opens a quote that runs to line 4"),
+        ("a.tsv", 'problem\tanswer\n"Open\t1\nNext\t2\nA 3"\t3\n', "line 2: opens a quote that runs into later lines"),
         ("a.csv", as_csv([*ROWS, ("Total", "1026.5")]), "line 6: has 'Total' in problem"),
         ("missing.csv", None, "No such file"),
     ],
@@ -202,11 +204,13 @@ def write_files(folder, files):
 
 def test_every_file_of_a_folder_is_read_or_named(prepare, tmp_path):
     shards = {"a/more.jsonl.gz": RECORDS[:1], "b.csv": as_csv(ROWS[1:2]), "train-0.parquet": RECORDS[2:]}
-    others = {"README.md": "# Mine", ".cache/x.json": "{", "stats.json": '{"rows": 3}', "late.xlsx": "PK"}
+    others = {"README.md": "# Mine", ".cache/x.json": "{", "late.xlsx": "PK"}
     write_files(tmp_path / "set [v2]", shards | others)
     rows, printed = prepare("set [v2]")
     assert rows == ROWS and "Read 3 files" in printed
-    assert "late.xlsx" in printed and "stats.json" in printed and "README" not in printed
+    assert "late.xlsx" in printed and "README" not in printed
+    write_files(tmp_path / "set [v2]", {"stats.json": '{"rows": 3}'})
+    assert "stats.json, line 1: has no problem among its columns (rows)" in prepare("set [v2]")[1]
 
 
 def test_a_bad_row_in_a_folder_is_named_by_its_own_file(prepare, tmp_path):
@@ -265,7 +269,7 @@ def test_a_saved_dataset_has_its_own_names_for_its_splits(prepare, tmp_path):
     splits = {"easy": Dataset.from_list(RECORDS[:1]), "hard": Dataset.from_list(RECORDS[1:])}
     DatasetDict(splits).save_to_disk(tmp_path / "set")
     assert "has the splits easy, hard. Choose one with --split" in prepare("set")[1]
-    assert prepare("set", "--split", "hard")[0] == ROWS[1:]
+    assert prepare("set", "--split", "hard")[0] == prepare("set/hard")[0] == ROWS[1:]
 
 
 def test_a_task_without_its_test_script_is_told_which_datasets_have_one(prepare):
@@ -291,9 +295,6 @@ def test_split_and_subset_are_applied_to_a_file_or_refused(prepare):
     assert "has no subset 'main'" in prepare("a.jsonl", "--subset", "main")[1]
     assert "has no column 'split'" in prepare("b.jsonl", "--split", "test", content=as_jsonl(RECORDS))[1]
     assert prepare("test.jsonl", "--split", "test", content=as_jsonl(RECORDS))[0] == ROWS
-    both = json.dumps({"train": RECORDS[:1], "test": RECORDS[1:], "preamble": "Use radians."})
-    rows, printed = prepare("both.json", "--split", "test", content=both)
-    assert rows == ROWS[1:] and "both.json: preamble" in printed
 
 
 @pytest.mark.parametrize("path", ["aime/test.jsonl", "aime/data/train-00000-of-00001.parquet", "x/aime.jsonl.gz"])
@@ -314,33 +315,6 @@ def test_a_point_that_may_mark_thousands_is_reported_in_a_file_with_semicolons(p
 def test_a_stray_quote_that_joins_lines_of_a_csv_file_is_reported(prepare):
     assert "a stray quote" in prepare("a.csv", content='problem,answer\n"Open,1\nA 3",3\n')[1]
     assert "a stray quote" not in prepare("a.csv", content=as_csv())[1]
-
-
-@pytest.mark.parametrize("form", ["{}\n", "[{}]"])
-@pytest.mark.parametrize(
-    ("value", "message"),
-    [
-        ("[" * 99 + "]" * 99, "Wrote 1 rows"),
-        ("[" * 100 + "]" * 100, "nested over the limit of 100 levels"),
-        ("[" * 50_000, "nested over the limit of 100 levels"),
-        ("7" * 5000, "digits"),
-        ('"' + "x" * 300_000 + '"', "over the limit of 64,000,000 characters"),
-    ],
-    ids=["deep", "deeper", "endless", "digits", "long"],
-)
-def test_a_row_past_a_limit_is_refused(prepare, monkeypatch, form, value, message):
-    monkeypatch.setattr(formats, "MAX_ROW_CHARACTERS", 200_000)
-    assert message in prepare("a.json", content=form.format(f'{{"problem": "p", "answer": 1, "more": {value}}}'))[1]
-
-
-def test_the_limit_on_size_is_for_one_row_and_not_for_the_file(prepare, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_ROW_CHARACTERS", 200_000)
-    many = [(f"{n}?" * 200, "1") for n in range(500)]
-    records = [{"problem": problem, "answer": answer} for problem, answer in many]
-    assert prepare("a.json", content=json.dumps(records))[0] == prepare("a.csv", content=as_csv(many))[0] == many
-    assert "line 2: is over the limit" in prepare("a.csv", content='problem,answer\n"' + "x\n" * 200_000)[1]
-    rows, printed = prepare("a.jsonl", "--skip-bad-rows", content="{" + "x" * 500_000 + "\n" + as_jsonl(RECORDS))
-    assert rows == ROWS and "Left out 1 bad rows" in printed
 
 
 def test_no_input_is_overwritten_and_an_error_keeps_the_earlier_output(tmp_path, capsys):

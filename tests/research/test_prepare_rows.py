@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pyarrow.parquet
 import pytest
 
-from verl_ext.commands.prepare import summary
+from verl_ext.commands.prepare import account
 from verl_ext.commands.prepare.command import Options, prepare
 from verl_ext.commands.prepare.instructions import CHOICE_INSTRUCTION, INSTRUCTION
 from verl_ext.errors import ExtError
@@ -22,7 +22,7 @@ def run(tmp_path, monkeypatch):
         source.write_text("".join(json.dumps(row) + "\n" for row in rows))
         with monkeypatch.context() as patch:
             if not grade:  # as without the extra: starting the grader takes seconds
-                patch.setattr(summary, "find_spec", lambda name: None)
+                patch.setattr(account, "find_spec", lambda name: None)
             report = prepare(Options(str(source), out, **options))
         records = pyarrow.parquet.read_table(out).to_pylist()
         return SimpleNamespace(
@@ -256,8 +256,8 @@ def test_the_summary_shows_the_first_prompt_and_gold(run):
 
 
 def test_the_summary_says_which_golds_the_reward_was_tried_on(run, monkeypatch):
-    monkeypatch.setattr(summary, "CHECKED_GOLDS", 2)
-    monkeypatch.setattr(summary, "CHECK_SECONDS", 600)
+    monkeypatch.setattr(account, "CHECKED_GOLDS", 2)
+    monkeypatch.setattr(account, "CHECK_SECONDS", 600)
     golds = ["7", "\\frac{1}{2}", "\\frac{1}{2", "\\frac{1}{2}", "\\sqrt{3"]
     rows = [{"problem": f"Problem {n}", "answer": gold} for n, gold in enumerate(golds)]
     some = run(*rows, grade=True).summary

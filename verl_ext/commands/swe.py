@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from verl_ext.config import SweConfig, parse_config
 from verl_ext.errors import ExtError
-from verl_ext.tasks.swe.errors import SandboxError, TaskError
+from verl_ext.tasks.swe.failures import SandboxError, TaskError
 from verl_ext.tasks.swe.grading.grade import Verdict, grade
 from verl_ext.tasks.swe.repository import Base
 from verl_ext.tasks.swe.sandbox import images, limits

@@ -14,8 +14,7 @@ import orjson
 from verl_ext.config import PrefixConfig
 from verl_ext.core.signal import has_passed
 from verl_ext.errors import ExtError
-from verl_ext.io.files import explaining_errors, natural_order
-from verl_ext.io.formats import open_text, uncompressed
+from verl_ext.io.files import explaining_errors, natural_order, open_text, uncompressed
 from verl_ext.io.logs.metrics import as_number, as_step
 
 REPLAYS = "__replayed__"

@@ -8,7 +8,6 @@ import fcntl
 import json
 import os
 import queue
-import re
 import select
 import subprocess
 import sys
@@ -25,7 +24,6 @@ if find_spec("math_verify") is None:
 
 PROCESSES = 4
 _START_SECONDS = 120
-_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(\.[0-9]{1,100})?")
 
 
 class _Grader:
@@ -89,12 +87,6 @@ def compute_score(
     return {"score": float(bool(verdict)), "acc": float(bool(verdict)), "grader_error": float(verdict is None)}
 
 
-def matches_itself(gold: str, timeout: float = 10.0) -> bool:
-    """Whether a response that boxes ``gold`` is paid for it; for "any of these", whether each alternative is.
-
-    A plain number takes microseconds. Any other gold takes milliseconds, in a child process that the first one starts.
-    """
-    return all(
-        _PLAIN_NUMBER.fullmatch(each) or compute_score("", f"\\boxed{{{each}}}", each, timeout=timeout)["score"]
-        for each in alternatives(gold)
-    )
+def matches_itself(gold: str) -> bool:
+    """Whether a response that boxes ``gold`` is paid for it; for "any of these", whether each alternative is."""
+    return all(compute_score("", f"\\boxed{{{each}}}", each)["score"] for each in alternatives(gold))

@@ -1,25 +1,22 @@
 """Turns a source's rows into verl's, and accounts for every one."""
 
 import os
-import sqlite3
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from verl_ext.commands.prepare import golds, instructions, math_rows, overlap, summary, swe_rows, writer
+from verl_ext.commands.prepare import account, golds, instructions, math_rows, overlap, swe_rows, writer
 from verl_ext.commands.prepare.extra_info import other_columns
-from verl_ext.commands.prepare.ledger import Ledger
-from verl_ext.commands.prepare.multiple_choice import NUMBERINGS
 from verl_ext.errors import ExtError
 from verl_ext.io.cells import has_lost_backslash, is_blank
-from verl_ext.io.formats import MAX_ROW_CHARACTERS, TOO_LONG, Row, column_key, is_unicode
-from verl_ext.io.sources import EVERY_SPLIT, local_files, read_rows, source_name, split_of
+from verl_ext.io.files import local_files
+from verl_ext.io.formats import Row, column_key, is_unicode
+from verl_ext.io.inputs import EVERY_SPLIT, read_rows, source_name, split_of
 from verl_ext.tasks.math_gold import all_of, any_of
 from verl_ext.tasks.swe import SWE_AGENT_NAME
 
@@ -38,14 +35,14 @@ class Options:
     problem_column: str | None = None
     answer_column: str | None = None
     instruction: str | None = None
-    overlap_with: Sequence[str] = field(default_factory=tuple)
+    overlap_with: Sequence[str] = ()
     keep_duplicates: bool = False
     skip_bad_rows: bool = False
     lists: str | None = None
     """Whether a list of answers means "all" of them, or "any"."""
     choice_numbers: str | None = None
     """What a number means as the answer to a multiple-choice question: "from-0", "from-1" or "text"."""
-    drop_column: Sequence[str] = field(default_factory=tuple)
+    drop_column: Sequence[str] = ()
     check_all_golds: bool = False
 
 
@@ -64,17 +61,7 @@ class _Example:
 
 def prepare(options: Options) -> str:
     """Returns a report that accounts for every row."""
-    for flag, value, allowed in (
-        ("lists", options.lists, _LISTS),
-        ("choice-numbers", options.choice_numbers, NUMBERINGS),
-    ):
-        if value is not None and value not in allowed:
-            raise ExtError(f"--{flag} is {value!r}. Choose one of {', '.join(allowed)}.")
-    try:
-        with closing(Ledger()) as ledger:
-            return _Preparation(options, ledger).run()
-    except sqlite3.Error as error:
-        raise ExtError(f"Can't keep track of duplicates: {error}. Set TMPDIR to a folder with room.") from None
+    return _Preparation(options).run()
 
 
 def _batched(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
@@ -90,13 +77,13 @@ def _batched(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
 
 
 class _Preparation:
-    def __init__(self, options: Options, ledger: Ledger) -> None:
-        self._options, self._ledger = options, ledger
+    def __init__(self, options: Options) -> None:
+        self._options, self._ledger = options, account.Ledger()
         self._problem_column = options.problem_column and column_key(options.problem_column)
         self._answer_column = options.answer_column and column_key(options.answer_column)
         self._dropped = {column_key(each) for each in options.drop_column}
         self._name = source_name(options.source)
-        self._notes, self._gold_check = summary.Notes(), summary.GoldCheck(options.check_all_golds)
+        self._notes, self._gold_check = account.Notes(), account.GoldCheck(options.check_all_golds)
         self._counts: Counter[str] = Counter()
         self._overlaps: Counter[str] = Counter()
         self._sources: Counter[str] = Counter()
@@ -148,7 +135,7 @@ class _Preparation:
                 if swe_rows.PROBLEM_COLUMN in values and not column:
                     yield swe_rows.find_statement(values)
                 else:
-                    yield math_rows.find_problem(values, column)
+                    yield math_rows.find_question(values, column).text
             except ValueError as error:
                 if not self._options.skip_bad_rows:
                     raise ExtError(f"{row.place}: {error}.") from None
@@ -193,8 +180,6 @@ class _Preparation:
         for message in example.prompt:
             text += message["role"] + message["content"]
         example.size = len(text) + sum(map(len, example.extra_info.values()))
-        if example.size > MAX_ROW_CHARACTERS:
-            raise ValueError(TOO_LONG)
         if not is_unicode(text):
             raise ValueError("has half of a character (a lone surrogate) in its prompt, answer or name")
         return example
@@ -290,16 +275,16 @@ class _Preparation:
         if counts["bad rows"]:
             yield f"Left out {counts['bad rows']:,} bad rows."
         yield from (f"{self._overlaps[other]:,} of them are also in {other}." for other in options.overlap_with)
-        yield from summary.listing("data_source", [f"{name} ({count:,})" for name, count in self._sources.items()])
+        yield from account.listing("data_source", [f"{name} ({count:,})" for name, count in self._sources.items()])
         if len(self._splits) > 1:
             splits = [f"{name} ({count:,})" for name, count in self._splits.items()]
-            yield from summary.listing("The rows are of several splits", splits)
-        yield from summary.listing("In extra_info, as text", sorted(self._columns))
-        yield from summary.listing("--drop-column found no such column", sorted(self._unused_drops))
+            yield from account.listing("The rows are of several splits", splits)
+        yield from account.listing("In extra_info, as text", sorted(self._columns))
+        yield from account.listing("--drop-column found no such column", sorted(self._unused_drops))
         if counts["requests"]:
             yield f"Removed the problem's own request for the answer's form from {counts['requests']:,} rows read."
-        for conflict in self._ledger.conflicts():
+        for conflict in self._ledger.conflicts.values():
             self._notes.add("Problems with conflicting golds, each of which was written", conflict)
         yield from self._notes.lines()
         yield from self._gold_check.lines()
-        yield from summary.first_row(self._first)
+        yield from account.first_row(self._first)

@@ -7,7 +7,6 @@ from decimal import Decimal
 from typing import Any
 
 from verl_ext.io.cells import decoded, has_lost_backslash
-from verl_ext.io.formats import MAX_DIGITS
 from verl_ext.tasks.math.text import canonical_number, last_boxed
 from verl_ext.tasks.math_gold import alternatives, any_of
 
@@ -58,8 +57,7 @@ def find_parts(value: Any, column: str, is_worked: bool) -> list[str]:
     if isinstance(value, list) and value:
         return [part for each in value for part in find_parts(each, column, is_worked)]
     if isinstance(value, _FRACTIONAL) and math.isfinite(value):
-        number = Decimal(str(value))
-        return [canonical_number(format(number, "f")) if abs(number.adjusted()) < MAX_DIGITS else str(number)]
+        return [canonical_number(format(Decimal(str(value)), "f"))]
     if not isinstance(value, str):
         raise ValueError(f"has {value!r:.80} in {column}, which is neither text nor a number")
     value = value.strip(" \n")  # a control character may be the start of \frac

@@ -6,12 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_ext.commands.prepare import golds
-from verl_ext.commands.prepare.instructions import INSTRUCTION, without_known_wrappers, without_request
+from verl_ext.commands.prepare.instructions import without_known_wrappers, without_request
 from verl_ext.commands.prepare.multiple_choice import Choices, find_choices
 from verl_ext.io.cells import decoded, first_filled, is_blank
-from verl_ext.tasks.math_gold import all_of
-
-__all__ = ["ANSWER_COLUMNS", "INSTRUCTION", "PROBLEM_COLUMNS", "Question", "find_answer", "find_problem"]
 
 PROBLEM_COLUMNS = ("problem", "question", "prompt", "messages", "conversations")
 ANSWER_COLUMNS = ("answer", "final_answer", "expected_answer", "ground_truth", "reward_model", "solution", "answerkey")
@@ -102,15 +99,7 @@ def _content(message: Mapping[str, Any], column: str) -> str:
     return content
 
 
-def find_problem(values: Mapping[str, Any], column: str | None = None) -> str:
-    return find_question(values, column).text
-
-
 def find_answer_parts(values: Mapping[str, Any], column: str | None = None) -> tuple[str, list[str]]:
     """The answer's column, and the one or several answers in it."""
     name = first_filled(values, [column] if column else ANSWER_COLUMNS, "answer")
     return name, golds.find_parts(values[name], name, is_worked=name in ("solution", "reply"))
-
-
-def find_answer(values: Mapping[str, Any], column: str | None = None) -> str:
-    return all_of(find_answer_parts(values, column)[1])

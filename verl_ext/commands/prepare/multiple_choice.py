@@ -10,7 +10,6 @@ from verl_ext.io.cells import decoded, is_blank
 from verl_ext.tasks.math.text import canonical_number
 from verl_ext.tasks.math_gold import all_of
 
-NUMBERINGS = ("from-0", "from-1", "text")
 _LIST_COLUMNS = ("choices", "options")
 _PREFIXES = ("", "option_", "choice_")
 _COLUMNS = frozenset((*_LIST_COLUMNS, *(f"{prefix}a" for prefix in _PREFIXES)))

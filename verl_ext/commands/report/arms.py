@@ -12,7 +12,7 @@ from verl_ext.choices import CHOICES
 from verl_ext.commands.report.curves import Arms
 from verl_ext.commands.report.spending import is_stock, only_skips
 from verl_ext.errors import ExtError
-from verl_ext.io.formats import uncompressed
+from verl_ext.io.files import uncompressed
 from verl_ext.io.logs import Metrics, Run, find_runs, series
 from verl_ext.io.logs.restarts import rejoin
 from verl_ext.io.logs.runs import SEED

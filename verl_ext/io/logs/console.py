@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from verl_ext.io.formats import open_text
+from verl_ext.io.files import open_text
 from verl_ext.io.logs.metrics import Part
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_ext.errors import ExtError
-from verl_ext.io.formats import open_text
+from verl_ext.io.files import open_text
 from verl_ext.io.logs.metrics import Part, as_step
 
 _RECORD_START = re.compile(r'\{\s*"step"\s*:')

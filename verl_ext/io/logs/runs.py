@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from verl_ext.errors import ExtError
-from verl_ext.io.files import explaining_errors, natural_order
-from verl_ext.io.formats import uncompressed
+from verl_ext.io.files import explaining_errors, local_files, natural_order, uncompressed
 from verl_ext.io.logs import console, event_files, file_logger, wandb_csv, wandb_files
 from verl_ext.io.logs.metrics import Metrics, Part
 from verl_ext.io.logs.restarts import Run, rejoin
-from verl_ext.io.sources import local_files
 
 SEED = re.compile(r"[-_.]?seed[-_=]?\d+", re.IGNORECASE)
 _COUNTER = re.compile(r"part|restart|resumed?|[-_.\s\d()]", re.IGNORECASE)

@@ -1,67 +1,47 @@
 """Reads a CSV export of Weights & Biases: a chart's, with columns "RUN - METRIC", or one run's history."""
 
-import csv
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from verl_ext.errors import ExtError
-from verl_ext.io.formats import open_text
+from verl_ext.io.files import open_text
+from verl_ext.io.formats import DECIMAL_COMMA, read_table
 from verl_ext.io.logs.metrics import Part, as_step
 
 _STEP_COLUMNS = ("step", "_step", "training/global_step")
-_DECIMAL_COMMA = re.compile(r"[-\u2212]?[\d.\s]*,\d+(?:[eE][-+]?\d+)?")
 _VALIDATION = re.compile(r"(?:(.*?) - )??(val-(?:core|aux)/.*)")
 
 
 def is_log(path: Path) -> bool:
     with open_text(path, "replace") as file:
-        return _header(file.readlines(1 << 16)) is not None
+        return any(cell.strip().lower() in _STEP_COLUMNS for cell in re.split(r'[,;\t|"\n]', file.read(1 << 16)))
 
 
 def read(path: Path) -> list[Part]:
-    with open_text(path, "replace") as file:
-        lines = file.readlines()
-    if (found := _header(lines)) is None:
+    _, rows = read_table(path, _STEP_COLUMNS)
+    _, header = next(rows, (1, []))
+    if not (step_column := next((name for each in _STEP_COLUMNS for name in header if name.lower() == each), None)):
         raise ExtError(f"{path} has no column Step or _step. Export a chart whose x axis is the step.")
-    skipped, delimiter, header = found
-    step_column = next(name for wanted in _STEP_COLUMNS for name in header if name.lower() == wanted)
     columns = [_split(name) if name != step_column else None for name in header]
     runs: dict[str | None, dict[int, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
-    rows = csv.reader(lines[skipped + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for cells in ([cell.strip() for cell in row] for row in rows):
-            where = f"{path}, line {skipped + 1 + rows.line_num}"
-            if not any(cells) or cells == header:
-                continue
-            if any(cells[len(header) :]):
-                raise ExtError(f"{where}: has {len(cells)} cells under {len(header)} columns.")
-            if comma := next(filter(_DECIMAL_COMMA.fullmatch, cells), None):
-                raise ExtError(f"{where}: has {comma!r}. Write a decimal with a point, and a thousand as 1000.")
-            text = dict(zip(header, cells, strict=False)).get(step_column, "")
-            if (step := as_step(text)) is None:
-                raise ExtError(f"{where}: its step is {text!r}, which is not a whole number.")
-            for column, cell in zip(columns, cells, strict=False):
-                if column and cell and runs[column[0]][step].setdefault(column[1], cell) != cell:
-                    raise ExtError(f"{where}: step {step} has a second value of {column[1]}. Give runs distinct names.")
-    except csv.Error as error:
-        raise ExtError(f"{path}, line {skipped + 1 + rows.line_num}: is not CSV ({error}).") from None
+    for where, cells in ((f"{path}, line {line}", cells) for line, cells in rows if cells != header):
+        if any(cells[len(header) :]):
+            raise ExtError(f"{where}: has {len(cells)} cells under {len(header)} columns.")
+        if comma := next(filter(DECIMAL_COMMA.fullmatch, cells), None):
+            raise ExtError(f"{where}: has {comma!r}. Write a decimal with a point, and a thousand as 1000.")
+        text = dict(zip(header, cells, strict=False)).get(step_column, "")
+        if (step := as_step(text)) is None:
+            raise ExtError(f"{where}: its step is {text!r}, which is not a whole number.")
+        for column, cell in zip(columns, cells, strict=False):
+            if column and cell and runs[column[0]][step].setdefault(column[1], cell) != cell:
+                raise ExtError(f"{where}: step {step} has a second value of {column[1]}. Give runs distinct names.")
     parts = [Part(path, name) for name in runs]
     for part in parts:
         for record in sorted(runs[part.name].items()):
             part.add(*record)
     return parts
-
-
-def _header(lines: Sequence[str]) -> tuple[int, str, list[str]] | None:
-    """The first line that names a step column: its index, its delimiter and its cells."""
-    for index, line in enumerate(lines[:20]):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
-            if len(cells) > 1 and any(cell.strip().lower() in _STEP_COLUMNS for cell in cells):
-                return index, delimiter, [cell.strip() for cell in cells]
-    return None
 
 
 def _split(column: str) -> tuple[str | None, str] | None:

@@ -13,7 +13,7 @@ from verl.tools.schemas import OpenAIFunctionToolSchema
 
 from verl_ext.config import SweConfig
 from verl_ext.plugin.settings import is_requested, read_ext
-from verl_ext.tasks.swe.errors import SandboxError, TaskError
+from verl_ext.tasks.swe.failures import SandboxError, TaskError
 from verl_ext.tasks.swe.task import read_task
 from verl_ext.tasks.swe.tools import SCHEMAS
 from verl_ext.tasks.swe.workspace import Workspace

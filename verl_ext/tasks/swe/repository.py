@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe.errors import NodeFull, SandboxError, TaskError
+from verl_ext.tasks.swe.failures import NodeFull, SandboxError, TaskError
 from verl_ext.tasks.swe.sandbox.backends import Apptainer, Bubblewrap, Unisolated, new_sandbox
 from verl_ext.tasks.swe.sandbox.base import Sandbox
 from verl_ext.tasks.swe.sandbox.scratch import Scratch

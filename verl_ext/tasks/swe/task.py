@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
-from verl_ext.tasks.swe.errors import TaskError
+from verl_ext.tasks.swe.failures import TaskError
 
 WORKDIR = "/testbed"
 STATUSES = ("PASSED", "FAILED", "ERROR", "SKIPPED", "XFAIL", "XPASS")

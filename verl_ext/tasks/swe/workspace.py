@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from verl_ext.config import SweConfig
 from verl_ext.tasks.swe import repository, tools
-from verl_ext.tasks.swe.errors import NodeFull, SandboxError
+from verl_ext.tasks.swe.failures import NodeFull, SandboxError
 from verl_ext.tasks.swe.grading.changes import Changes
 from verl_ext.tasks.swe.grading.grade import Verdict, grade
 from verl_ext.tasks.swe.repository import Base

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from verl_ext.tasks.swe.errors import SandboxError
+from verl_ext.tasks.swe.failures import SandboxError
 from verl_ext.tasks.swe.grading.protection import Protection, is_junk
 from verl_ext.tasks.swe.repository import Stages
 from verl_ext.tasks.swe.sandbox import layers

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from verl_ext.tasks.swe.errors import TaskError
+from verl_ext.tasks.swe.failures import TaskError
 from verl_ext.tasks.swe.grading.reports import Outcome, Report, without_colour
 from verl_ext.tasks.swe.task import R2E_SCRIPT, SweTask
 

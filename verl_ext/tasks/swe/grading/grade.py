@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import partial
 
-from verl_ext.tasks.swe.errors import TaskError
+from verl_ext.tasks.swe.failures import TaskError
 from verl_ext.tasks.swe.grading import expected_rule, swebench_rule
 from verl_ext.tasks.swe.grading.changes import Changes
 from verl_ext.tasks.swe.grading.protection import may_hold_tests

@@ -13,7 +13,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from verl_ext.tasks.swe.errors import SandboxError
+from verl_ext.tasks.swe.failures import SandboxError
 from verl_ext.tasks.swe.grading.changes import Changes
 from verl_ext.tasks.swe.grading.protection import parents, scripts_of
 from verl_ext.tasks.swe.repository import UNPACK, Base

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from verl_ext.tasks.swe.errors import TaskError
+from verl_ext.tasks.swe.failures import TaskError
 from verl_ext.tasks.swe.grading.reports import Report
 from verl_ext.tasks.swe.task import SweTask
 

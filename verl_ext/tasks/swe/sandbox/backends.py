@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe.errors import SandboxError, say_once
+from verl_ext.tasks.swe.failures import SandboxError, say_once
 from verl_ext.tasks.swe.sandbox import layers
 from verl_ext.tasks.swe.sandbox.base import Sandbox
 from verl_ext.tasks.swe.sandbox.images import local_image

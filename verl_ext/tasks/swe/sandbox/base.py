@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe.errors import SandboxError
+from verl_ext.tasks.swe.failures import SandboxError
 from verl_ext.tasks.swe.sandbox.limits import Watch, run_limited
 from verl_ext.tasks.swe.sandbox.node import GB, Claim
 from verl_ext.tasks.swe.sandbox.scratch import Scratch

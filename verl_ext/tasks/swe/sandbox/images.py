@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe.errors import SandboxError
+from verl_ext.tasks.swe.failures import SandboxError
 from verl_ext.tasks.swe.sandbox.scratch import Scratch
 
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from verl_ext.tasks.swe.errors import say_once
+from verl_ext.tasks.swe.failures import say_once
 from verl_ext.tasks.swe.sandbox.scratch import Scratch
 
 AS_OWNER = ("unshare", "--user", "--map-root-user")

@@ -17,7 +17,7 @@ from typing import TypeVar
 import psutil
 
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe.errors import NodeFull, SandboxError, say_once
+from verl_ext.tasks.swe.failures import NodeFull, SandboxError, say_once
 from verl_ext.tasks.swe.sandbox import cgroup
 from verl_ext.tasks.swe.sandbox.node import GB, Claim
 

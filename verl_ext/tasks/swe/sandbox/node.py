@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from verl_ext.tasks.swe.errors import NodeFull
+from verl_ext.tasks.swe.failures import NodeFull
 from verl_ext.tasks.swe.sandbox import cgroup, scratch
 
 GB = 1 << 30

@@ -34,6 +34,25 @@ class Notes:
         return lines
 
 
+class Ledger:
+    """Remembers every problem, to find duplicates and conflicts."""
+
+    def __init__(self) -> None:
+        self.conflicts: dict[int, str] = {}
+        """For each problem with golds that differ in more than spacing, the first two and their places."""
+        self._first: dict[int, tuple[str, str, str]] = {}
+        self._seen: set[int] = set()
+
+    def is_new(self, problem: str, gold: str, source: str, row: Row) -> bool:
+        """Two benchmarks may share a problem, so a duplicate also has the same ``source``."""
+        first, file, where = self._first.setdefault(key := hash(problem), (gold, row.file, row.where))
+        if first.replace(" ", "") != gold.replace(" ", ""):
+            self.conflicts.setdefault(key, f"{first:.80} ({file}, {where}) and {gold:.80} ({row.place})")
+        before = len(self._seen)
+        self._seen.add(hash((problem, gold, source)))
+        return len(self._seen) > before
+
+
 class GoldCheck:
     """Asks the math reward whether it pays for a gold's own text. A formula takes milliseconds, so few are tried."""
 
