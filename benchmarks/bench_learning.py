@@ -1,4 +1,4 @@
-"""How soon each method reaches a score, in priced step time. docs/benchmarks.md has the method.
+"""How soon each method reaches a score, in priced step time. docs/evidence.md has the method.
 
 python benchmarks/bench_learning.py tune chains       # each arm's learning rate and mini-batches, on the tuning seeds
 python benchmarks/bench_learning.py report chains     # that, and then every arm on other seeds

@@ -2,7 +2,7 @@
 
 python benchmarks/bench_pass_counts.py FILE [prompts.max_rest=4 ...]
 
-FILE has a JSON list on each line: one prompt's passes out of 8, epoch by epoch. docs/prompts.md names the source.
+FILE has a JSON list on each line: one prompt's passes out of 8, epoch by epoch. docs/evidence.md names the source.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Grades rewritten and perturbed golds of five public benchmarks. docs/reward.md says where to get them."""
+"""Grades rewritten and perturbed golds of five public benchmarks. docs/evidence.md says where to get them."""
 
 import argparse
 import json

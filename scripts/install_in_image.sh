@@ -1,5 +1,5 @@
 #!/bin/bash
-# Installs the plugin over verl's base image, and leaves the base's GPU stack as it was. docs/image.md has the reasons.
+# Installs the plugin over verl's base image, and leaves the base's GPU stack as it was.
 set -euo pipefail
 
 python=${PYTHON:-python3}

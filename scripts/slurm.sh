@@ -127,7 +127,7 @@ record_unsaved() { mkdir -p "$logs" && echo "$1" >"$logs/starts-without-a-save";
 stop_at_three_unsaved() {
     (($1 >= 3)) || return 0
     record_unsaved 0 # for whoever mends the cause, and requeues the job by hand
-    fail "Giving up: $1 starts in a row saved no checkpoint. See docs/slurm.md."
+    fail "Giving up: $1 starts in a row saved no checkpoint. See docs/cluster.md."
 }
 
 remove_stop_files() { rm -f "$VERL_EXT_STOP_FILE" "$VERL_EXT_STOP_FILE".{seen,saved}; }

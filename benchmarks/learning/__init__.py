@@ -1,1 +1,1 @@
-"""The learning benchmark. docs/benchmarks.md has its method and its results."""
+"""The learning benchmark. docs/evidence.md has its method and its results."""

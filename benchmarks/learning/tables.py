@@ -1,4 +1,4 @@
-"""The tables and the plot of docs/benchmarks.md, from the runs that a folder holds."""
+"""The tables and the plot of docs/evidence.md, from the runs that a folder holds."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path

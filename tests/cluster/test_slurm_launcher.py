@@ -307,7 +307,7 @@ def test_a_dry_run_prints_the_steps_of_a_real_one_and_does_nothing(launch, tmp_p
 
 
 def test_help_needs_no_slurm_and_names_the_variables_of_the_manual(tmp_path):
-    result, manual = without_slurm(tmp_path, "--help"), (SCRIPT.parents[1] / "docs" / "slurm.md").read_text()
+    result, manual = without_slurm(tmp_path, "--help"), (SCRIPT.parents[1] / "docs" / "cluster.md").read_text()
     assert result.returncode == 0 and "--dry-run" in result.stdout
     assert set(re.findall(r"VERL_EXT_\w+", result.stdout)) == set(re.findall(r"VERL_EXT_\w+", manual))
     assert without_slurm(tmp_path).returncode == 2

@@ -8,4 +8,4 @@ def pytest_ignore_collect(config):
 
 def pytest_runtest_setup():
     if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU: see docs/gpu.md")
+        pytest.skip("needs a CUDA GPU: see docs/development.md")

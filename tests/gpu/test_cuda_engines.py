@@ -123,7 +123,7 @@ def processes(request, folder, job):
 @pytest.fixture(scope="module", params=ENGINES)
 def engine(request):
     if not can_run(request.param):
-        pytest.skip("Megatron-Bridge is not installed: see docs/image.md")
+        pytest.skip("Megatron-Bridge is not installed: see docs/cluster.md")
     return request.param
 
 

@@ -26,7 +26,7 @@ THINNED_RUNS = ["fsdp_thinned", "fsdp_resumed"]
 @pytest.fixture(scope="module")
 def cuda_runs(runs_folder, tiny_model):
     if not any(distributions(name="vllm")):
-        pytest.skip("vLLM is not installed: see docs/image.md")
+        pytest.skip("vLLM is not installed: see docs/cluster.md")
     (runs_folder / "cuda").mkdir(exist_ok=True)
     return functools.cache(functools.partial(train, CudaLab(runs_folder / "cuda", tiny_model)))
 
@@ -34,7 +34,7 @@ def cuda_runs(runs_folder, tiny_model):
 @pytest.fixture
 def run(cuda_runs, request):
     if request.param.startswith("megatron") and not any(distributions(name="megatron-bridge")):
-        pytest.skip("Megatron-Bridge is not installed: see docs/image.md")
+        pytest.skip("Megatron-Bridge is not installed: see docs/cluster.md")
     return cuda_runs(request.param)
 
 

@@ -160,4 +160,4 @@ def test_the_manual_has_the_main_table_that_the_committed_runs_give(tmp_path, ca
     tables.show(root / "benchmarks" / "results", tmp_path / "plot.png")
     main_table = capsys.readouterr().out.split("\n\n")[0]
     assert all(f"| `{task}` |" in main_table for task in RULES)
-    assert f"\n\n{main_table}\n\n" in (root / "docs" / "benchmarks.md").read_text()
+    assert f"\n\n{main_table}\n\n" in (root / "docs" / "evidence.md").read_text()

@@ -1,4 +1,4 @@
-"""The rules of docs/reward.md, kind by kind. The cases and their verdicts are model-written."""
+"""The rules of docs/data.md, kind by kind. The cases and their verdicts are model-written."""
 
 import pytest
 
