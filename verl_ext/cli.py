@@ -108,16 +108,10 @@ def _inspect(options: argparse.Namespace) -> None:
 
 def _scan(options: argparse.Namespace) -> None:
     from verl_ext.commands.scan.command import scan
-    from verl_ext.commands.scan.seeding import MemoryBuilder
     from verl_ext.config import PrefixConfig
 
     grading = PrefixConfig(success_threshold=options.success_threshold)
-    if options.train_files and not options.memory:
-        raise ExtError("--train-files is only for --memory. Name the file to write with that.")
-    memory = options.memory and MemoryBuilder(
-        options.memory, options.train_files, options.prompt_column, options.folder
-    )
-    print("\n".join(scan(options.folder, grading, options.tokenizer, options.log, memory)))
+    print("\n".join(scan(options.folder, grading, options.tokenizer, options.log)))
 
 
 def _swe(options: argparse.Namespace) -> None:
@@ -225,9 +219,6 @@ def _parser() -> argparse.ArgumentParser:
     add("folder", metavar="DIR", type=Path, help="the run's trainer.rollout_data_dir")
     add("--log", type=Path, help="the run's log, of any kind that report reads, for its timings and token counts")
     add("--success-threshold", type=number, default=0.5, help="the score that counts as a pass (%(default)s)")
-    add("--memory", type=Path, metavar="FILE", help="write each prompt's results there, for ext.prompts.memory")
-    add("--train-files", type=Path, nargs="+", default=[], metavar="FILE", help="for --memory: data.train_files")
-    add("--prompt-column", default="prompt", metavar="NAME", help="for --memory: data.prompt_key (%(default)s)")
     add("--tokenizer", help="count tokens with this model's tokenizer, which is slower")
 
     _add_swe(commands)

@@ -8,7 +8,6 @@ import pytest
 
 from verl_ext.cli import main
 from verl_ext.io.atomic import write_atomically
-from verl_ext.tasks import running_sums
 
 
 @pytest.mark.parametrize(
@@ -16,14 +15,14 @@ from verl_ext.tasks import running_sums
     [
         "report log.jsonl --out out/old.html",
         "inspect dumps --out out/old.html",
-        "scan dumps --memory out/old.html --train-files train.parquet",
+        "prepare rows.jsonl --out out/old.html",
     ],
 )
 def test_ctrl_c_while_a_command_writes(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     for folder in ("dumps", "out"):
         os.mkdir(folder)
-    running_sums.write_parquet(tmp_path / "train.parquet", ["12"])
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"problem": "Add 1 and 2.", "answer": 3}))
     rows = ({"input": "12", "output": "13", "score": score, "step": 1} for score in (0, 1))
     (tmp_path / "dumps/1.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (tmp_path / "log.jsonl").write_text(json.dumps({"step": 1, "data": {"a/b": 1}}))
@@ -36,7 +35,7 @@ def test_ctrl_c_while_a_command_writes(tmp_path, monkeypatch, command):
         patch.setattr(os, "fsync", interrupt)
         assert main(command.split()) == 130
     assert os.listdir("out") == [old.name] and old.read_text() == "earlier"
-    assert main(command.split()) == 0 and old.read_text() != "earlier"
+    assert main(command.split()) == 0 and old.read_bytes() != b"earlier"
 
 
 def test_no_part_of_a_new_file_is_ever_in_its_place(tmp_path):

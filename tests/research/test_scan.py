@@ -4,17 +4,13 @@ import os
 import re
 import subprocess
 import sys
-import unicodedata
 
-import pyarrow.parquet
 import pytest
 
 from verl_ext.choices import configure
 from verl_ext.cli import main
 from verl_ext.core.prefix.transcript import Trace
 from verl_ext.core.price import Tokens
-from verl_ext.core.prompts.keys import prompt_key
-from verl_ext.core.prompts.results import from_lines
 from verl_ext.core.records import Advantage, Episode, Prompt, Row, Setup
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore, StoredRow
@@ -130,45 +126,6 @@ def test_the_forecast_agrees_with_the_products_step(scan, choice):
     keys = {"replay.warmup_steps": 0, "prefix.adaptive": False, "auto.generation_share": 0.3}
     ext = configure(choice, keys)
     assert cells(scan(dump(1, passes))[1], f"+ext={choice}")[:3] == pytest.approx(played(ext, passes), rel=0.03)
-
-
-def training_row(system, question, truth, **extra):
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": f"{question} Box it. "}]
-    return {"data_source": "s", "prompt": messages, "reward_model": {"ground_truth": truth}, "extra_info": extra}
-
-
-def test_the_memory_file_has_each_rows_results_under_its_lasting_key(scan, tmp_path):
-    """One question ends with another, one differs only in its system message, and one only in its ground truth."""
-    asked = [("A", "1+1", "2"), ("A", "11+1", "2"), ("B", "1+1", "2"), ("A", "1+1", "two"), ("A", "cafe\u0301", "2")]
-    rows = [training_row(*each, index=number) for number, each in enumerate([*asked, ("A", "unseen", "2")])]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "train.parquet")
-    lines = [json.loads(line) for line in dump(1, [0, 1, 2, 3, 8, 5]).splitlines()]
-    for number, line in enumerate(lines):
-        system, question, line["gts"] = [*asked, ("A", "not in the file", "2")][number // 8]
-        line["input"] = unicodedata.normalize("NFC", f"system\n{system}\nuser\n{question} Box it.\nassistant\n")
-    options = ["--memory", tmp_path / "my memory.jsonl", "--train-files", tmp_path / "train.parquet"]
-    status, output = scan("".join(json.dumps(line) + "\n" for line in lines), options=options)
-    assert status == 0 and "5 of the 6 training prompts" in output and "less than an epoch" in output
-    assert "match no row, and are left out: 1" in output
-    results = dict(from_lines((tmp_path / "my memory.jsonl").read_text().splitlines()))
-    found = [results[prompt_key({**row, "raw_prompt": row["prompt"]})] for row in rows[:5]]
-    assert [each[:3] for each in found] == [(k, 8 - k, 20 - 10 * k / 8) for k in (0, 1, 2, 3, 8)]
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ("--memory m.jsonl", "needs the run's --train-files"),
-        ("--memory train.parquet --train-files train.parquet", "is a training file"),
-        ("--memory m.jsonl --train-files train.parquet --prompt-column chat", "no chat messages in 'chat'"),
-        ("--memory m.jsonl --train-files train.parquet", "No prompt in the dumps is a row of"),
-    ],
-)
-def test_a_memory_that_cannot_be_made_is_not_written(scan, tmp_path, monkeypatch, options, message):
-    monkeypatch.chdir(tmp_path)
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([training_row("A", "1+1", "2", n=0)]), "train.parquet")
-    status, output = scan(dump(1, [4]), options=options.split())
-    assert status == 1 and message in output and not (tmp_path / "m.jsonl").exists()
 
 
 def test_a_last_line_cut_inside_a_character_is_skipped_and_counted(scan):

@@ -15,8 +15,6 @@ from verl_ext.commands.report.arms import load_arms
 from verl_ext.commands.report.comparison import table
 from verl_ext.commands.report.curves import Study
 from verl_ext.commands.report.scores import AesWeights
-from verl_ext.core.prompts.keys import prompt_key
-from verl_ext.core.prompts.results import from_lines
 from verl_ext.io.logs import read_metrics
 from verl_ext.plugin.checks.table import row_bytes
 
@@ -155,15 +153,6 @@ def test_scan_counts_the_groups_of_verls_dumps(runs, capsys):
     assert "6 steps, 48 groups of 8, 384 rollouts" in output
     assert f"({counts.count(0)} all failing, {counts.count(8)} all passing)" in output
     assert "({} very_hard, {} hard, {} easy, {} very_easy)".format(*map(counts.count, (1, 2, 6, 7))) in output
-
-
-def test_scans_memory_has_the_keys_that_the_trainer_gives_the_prompts(runs, tmp_path):
-    run, out = runs.stock, tmp_path / "memory.jsonl"
-    options = ["--log", run.folder / "metrics.jsonl", "--memory", out, "--train-files", run.config.data.train_files]
-    assert main(["scan", str(run.folder / "dumps"), *map(str, options)]) == 0
-    passes = {uid: sum(map(passed, rows)) for uid, rows in episodes_by_prompt(run.rows("fresh")).items()}
-    expected = {prompt_key(row): passes[row["uid"]] for row in run.rows("dispatch")}
-    assert {key: result.passes for key, result in from_lines(out.read_text().splitlines())} == expected
 
 
 def test_validation_logs_the_length_of_its_own_responses(runs):

@@ -30,7 +30,5 @@ def read_seed(name: str) -> Iterator[tuple[PromptKey, Result]]:
             raise ValueError("it is empty")
     except (OSError, ValueError) as error:
         cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else getattr(error, "strerror", None) or error
-        raise ExtError(
-            f"ext.prompts.memory={name} can't be read: {cause}. Name a checkpoint's verl_ext/{MEMORY}, or a file that "
-            "verl-ext scan wrote."
-        ) from None
+        advice = f"Name a checkpoint's verl_ext/{MEMORY}."
+        raise ExtError(f"ext.prompts.memory={name} can't be read: {cause}. {advice}") from None

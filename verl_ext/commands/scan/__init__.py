@@ -1,1 +1,1 @@
-"""What ``verl-ext scan`` makes of a stock run's dumps: counts, a step under each choice, and a prompt memory."""
+"""What ``verl-ext scan`` makes of a stock run's dumps: counts, and a step under each choice."""

@@ -2,43 +2,48 @@
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
 
-from verl_ext.commands.scan.groups import DumpedGroup
 from verl_ext.config import PrefixConfig, ReplayConfig
 from verl_ext.core.prefix.buckets import Bucket, classify
 from verl_ext.core.replay.pool import most_rows
 from verl_ext.core.signal import PassCount
+from verl_ext.io.dumps import DumpedRow
 
 BYTES_PER_PROMPT_TOKEN, BYTES_PER_RESPONSE_TOKEN = 28, 68
 
 
 class Census:
-    def __init__(self, config: PrefixConfig) -> None:
+    def __init__(self, config: PrefixConfig, count_tokens: Callable[[str], int]) -> None:
         self.counts: Counter = Counter()
         self.steps: list[int] = []
         self.largest_group = 0
         self.sums: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
         """Rows, prompt tokens and response tokens: of "all" unprefixed groups, of those with "signal", of the "skewed"
         ones, and of what is left on average when groups are "thinned"."""
-        self._config = config
+        self._config, self._count_tokens = config, count_tokens
 
-    def add(self, groups: Sequence[DumpedGroup]) -> None:
-        """Those of one step."""
-        self.steps.append(groups[0].first.step)
-        for group in groups:
-            if any(each.passed is None for each in group.outcomes.values()):
-                self.counts["ungraded"] += 1
-            elif group.is_prefixed:
-                self.counts["prefixed"] += 1
-            else:
-                self._add(group)
+    def add(self, rows: Iterable[DumpedRow]) -> None:
+        for step, members in groupby(rows, key=lambda row: row.step):
+            self.steps.append(step)
+            groups: defaultdict[str, dict[int, list[DumpedRow]]] = defaultdict(dict)
+            for row in members:
+                episodes = groups[row.group]
+                episodes.setdefault(len(episodes) if row.episode is None else row.episode, []).append(row)
+            for episodes in groups.values():
+                self._add_group(list(episodes.values()))
 
-    def _add(self, group: DumpedGroup) -> None:
-        scores, passed, *columns = zip(*group.outcomes.values(), strict=True)
-        count, sizes = PassCount(sum(passed), len(passed)), np.array(columns).T
+    def _add_group(self, episodes: Sequence[Sequence[DumpedRow]]) -> None:
+        """An episode has a row for each of its outputs, and the last has its grade."""
+        scores, passed = [each[-1].score for each in episodes], [each[-1].passed for each in episodes]
+        if None in passed or (episodes[0][0].ext or {}).get("bucket"):
+            self.counts["ungraded" if None in passed else "prefixed"] += 1
+            return
+        count, tokens = PassCount(passed.count(True), len(passed)), self._count_tokens
+        sizes = np.array([np.sum([(1, tokens(r.input), tokens(r.output) or 1) for r in each], 0) for each in episodes])
         self.largest_group = max(self.largest_group, count.size)
         self.counts["groups"] += 1
         self.sums["all"] += sizes.sum(0)
@@ -53,13 +58,12 @@ class Census:
             self.counts.update([bucket, "skewed"])
             self.sums["skewed"] += sizes.sum(0)
 
-    def rescale(self, prompt: float, response: float) -> float:
-        """Makes these the mean tokens of a row. Returns the factor on the response tokens."""
+    def rescale(self, prompt: float, response: float) -> None:
+        """Makes these the mean tokens of a row."""
         rows = self.sums["all"][0]
         factors = np.array([1, prompt, response]) * rows / np.maximum(self.sums["all"], 1)
         for each in self.sums.values():
             each *= factors
-        return float(factors[2])
 
     def describe(self) -> Iterator[str]:
         counts, groups, steps = self.counts, self.counts["groups"], len(self.steps)
