@@ -325,8 +325,8 @@ def test_no_input_is_overwritten_and_an_error_keeps_the_earlier_output(tmp_path,
         return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
 
     write_files(tmp_path, {"set/a.parquet": RECORDS, "bad.jsonl": as_jsonl(RECORDS * 1000) + "{"})
-    assert run("set", "set/out.parquet") == run("set", "set/out.parquet") == 0
-    assert "duplicates" not in capsys.readouterr().out  # it did not read its own output
+    assert run("set", "set/out.parquet") == 0
+    assert run("set", "set/out.parquet") == 1 and "lies among them" in capsys.readouterr().err
     before = files()
     assert run("set", "set/a.parquet") == run("set/*", "set/a.parquet") == run("set/a.parquet", "set/a.parquet") == 1
     assert run("set/a.parquet", "set/out.parquet", "--overlap-with", str(tmp_path / "set")) == 1

@@ -14,19 +14,21 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
+import pyarrow.parquet
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from verl_ext.config import SweConfig, parse_config
 from verl_ext.errors import ExtError
+from verl_ext.io.atomic import replacing
+from verl_ext.io.files import explaining_errors
 from verl_ext.tasks.swe.failures import SandboxError, TaskError
 from verl_ext.tasks.swe.grading.grade import Verdict, grade
 from verl_ext.tasks.swe.repository import Base
 from verl_ext.tasks.swe.sandbox import images, limits
 from verl_ext.tasks.swe.sandbox.backends import backend_for
 from verl_ext.tasks.swe.task import SweTask, read_task
-from verl_ext.tasks.swe.task_file import TaskFile
 from verl_ext.tasks.swe.workspace import Runner
 
 T = TypeVar("T")
@@ -46,6 +48,21 @@ def read_settings(overrides: Sequence[str]) -> SweConfig:
     return parse_config(values.get("ext", {})).swe
 
 
+def _read(path: Path, limit: int | None) -> tuple[pyarrow.Table, dict[int, str]]:
+    """The file's table, and its first stored tasks by their rows, counted from 0."""
+    if not path.is_file():
+        raise ExtError(f"{path} is not a file.")
+    try:
+        table = pyarrow.parquet.ParquetFile(path).read()
+    except (OSError, pyarrow.ArrowException) as error:
+        raise ExtError(f"{path} is not a parquet file; verl-ext prepare makes one. ({error})") from None
+    infos = table["extra_info"].to_pylist() if "extra_info" in table.column_names else []
+    tasks = [(row, info["swe"]) for row, info in enumerate(infos) if isinstance(info, dict) and info.get("swe")]
+    if not tasks:
+        raise ExtError(f"{path} has no SWE task. Give verl-ext prepare rows that have a problem_statement.")
+    return table, dict(tasks[:limit])
+
+
 def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
@@ -63,14 +80,14 @@ def _in_order(function: Callable[[Any], T], items: Iterable[Any], jobs: int) -> 
 
 
 def _each_task(
-    file: TaskFile, config: SweConfig, work: Callable[[Base, Line], None], empty: Line, limit: int | None, jobs: int
+    tasks: dict[int, str], config: SweConfig, work: Callable[[Base, Line], None], empty: Line, jobs: int
 ) -> list[Line]:
     """Print a line for each task, which ``work`` fills in."""
 
     def run(row: int) -> Line:
         line = {"row": row, "task": None, **empty, "error": None}
         try:
-            task = read_task(file.tasks[row])
+            task = read_task(tasks[row])
             line["task"] = (task.swebench or {}).get("instance_id") or task.repo or task.image
             with closing(Base.of(task, config)) as base:
                 work(base, line)
@@ -79,7 +96,7 @@ def _each_task(
         return line
 
     lines = []
-    with closing(_in_order(run, list(file.tasks)[:limit], jobs)) as results:  # type: ignore[type-var]
+    with closing(_in_order(run, tasks, jobs)) as results:  # type: ignore[type-var]
         for line in results:
             print(json.dumps(line), flush=True)
             lines.append(line)
@@ -95,7 +112,7 @@ def try_commands(path: Path, commands: Sequence[str], config: SweConfig, limit: 
             verdict = runner.close_and_grade(base)
         line.update(reward=int(bool(verdict)), reason=verdict.fault, source=verdict.source)
 
-    _each_task(TaskFile(path), config, work, dict.fromkeys(("reward", "reason", "source", "output")), limit, jobs)
+    _each_task(_read(path, limit)[1], config, work, dict.fromkeys(("reward", "reason", "source", "output")), jobs)
 
 
 def _grade_own_fix(base: Base) -> Verdict:
@@ -125,11 +142,11 @@ def verify(path: Path, out: Path | None, config: SweConfig, limit: int | None, j
             line.update(fix=int(bool(fixed)), reason=line["reason"] or fixed.fault, source=fixed.source)
         line["kept"] = not line["reason"]
 
-    file, out = TaskFile(path), out or path.with_name(f"{path.stem}-verified.parquet")
+    (table, tasks), out = _read(path, limit), out or path.with_name(f"{path.stem}-verified.parquet")
     if out.is_dir() or not os.access(out.parent, os.W_OK) or out.resolve() == path.resolve():
         raise ExtError(f"--out must name another file than {path}, in a folder that can be written to, and is {out}.")
     empty = {"kept": False, **dict.fromkeys(("fix", "no_fix", "reason", "source"))}
-    lines = _each_task(file, config, work, empty, limit, jobs)
+    lines = _each_task(tasks, config, work, empty, jobs)
     kept = [line for line in lines if line["kept"]]
     if errors := Counter(line["error"] for line in lines if line["error"]):
         _say(f"{errors.total()} could not be graded. The commonest causes:")
@@ -145,7 +162,8 @@ def verify(path: Path, out: Path | None, config: SweConfig, limit: int | None, j
             _say(f"{count} {note}.")
     if not kept:
         raise ExtError(f"None of the {len(lines)} tasks behaves, so {out} was not written.")
-    file.write([line["row"] for line in kept], out)
+    with explaining_errors(out, "write"), replacing(out) as file:
+        pyarrow.parquet.write_table(table.take([line["row"] for line in kept]), file)
     _say(f"Wrote {len(kept)} of {len(lines)} tasks to {out}.")
 
 
@@ -175,7 +193,7 @@ def pull(path: Path, retries: int, config: SweConfig, limit: int | None, jobs: i
             return str(error), False
 
     try:
-        tasks = {task.image: task for task in map(read_task, list(TaskFile(path).tasks.values())[:limit]) if task.image}
+        tasks = {task.image: task for task in map(read_task, _read(path, limit)[1].values()) if task.image}
         programs = {backend_for(task, config) for task in tasks.values()} & {"apptainer", "docker"}
     except SandboxError as error:
         raise ExtError(str(error)) from None

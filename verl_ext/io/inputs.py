@@ -33,9 +33,7 @@ def source_name(source: str) -> str:
     return next((part for part in reversed(path.parts[1:]) if not _NAMELESS.fullmatch(part)), path.name)
 
 
-def read_rows(
-    source: str, known: Collection[str], split: str | None, subset: str | None, note: Note, ignore: Collection[Path]
-) -> Iterator[Row]:
+def read_rows(source: str, known: Collection[str], split: str | None, subset: str | None, note: Note) -> Iterator[Row]:
     """``known`` are the columns by which a table's header is found."""
     path, card = Path(source), Path(source, "README.md")
     if card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE):
@@ -46,7 +44,7 @@ def read_rows(
     if (path / "dataset_dict.json").is_file():
         return _dataset(str(path), split, subset, note, is_saved=True)
     if path.is_dir() or is_glob(source):
-        files = _data_files([each for each in local_files(str(path)) if each not in ignore], note)
+        files = _data_files(local_files(str(path)), note)
         if not files:
             raise ExtError(f"No data file matches {source}. Their names end in {', '.join(SUFFIXES)}.")
         root = path if path.is_dir() else Path(os.path.commonpath([each.parent for each in files]))

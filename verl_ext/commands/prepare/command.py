@@ -1,6 +1,5 @@
 """Turns a source's rows into verl's, and accounts for every one."""
 
-import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -95,34 +94,21 @@ class _Preparation:
 
     def run(self) -> str:
         options = self._options
-        earlier_output = self._check_out()
+        if options.out.is_dir():
+            raise ExtError(f"--out {options.out} is a folder. Name a file.")
+        inputs = (path for each in (options.source, *options.overlap_with) for path in local_files(each))
+        if options.out.exists() and any(each.exists() and each.samefile(options.out) for each in inputs):
+            raise ExtError(f"--out {options.out} is the input file, or lies among them. Name another, or delete it.")
         others = {each: overlap.ProblemSet(_batched(self._problems_in(each), len)) for each in options.overlap_with}
-        examples = self._examples(self._rows(options.source, options.split, options.subset, earlier_output))
+        examples = self._examples(self._rows(options.source, options.split, options.subset))
         batches = (self._records(batch, others) for batch in _batched(examples, lambda each: each.size))
         writer.write(batches, options.out, options.source)
         return "\n".join(self._summary())
 
-    def _check_out(self) -> list[Path]:
-        """Refuses to overwrite an input. Returns the output of this same command, if the source's folder holds it."""
-        out, source = self._options.out, self._options.source
-        if os.path.isdir(out):
-            raise ExtError(f"--out {out} is a folder. Name a file.")
-        if not os.path.exists(out):
-            return []
-
-        def copies(name: str) -> list[Path]:
-            return [each for each in local_files(name) if os.path.exists(each) and each.samefile(out)]
-
-        same = copies(source)
-        is_other = any(map(copies, self._options.overlap_with))
-        if is_other or (same and (os.path.isfile(source) or not writer.was_made_from(out, source))):
-            raise ExtError(f"--out {out} is the input file, or one of them. Name another.")
-        return same
-
-    def _rows(self, source: str, split: str | None, subset: str | None, ignore: Sequence[Path] = ()) -> Iterable[Row]:
+    def _rows(self, source: str, split: str | None, subset: str | None) -> Iterable[Row]:
         known = {*math_rows.PROBLEM_COLUMNS, *math_rows.ANSWER_COLUMNS, swe_rows.PROBLEM_COLUMN}
         known.update(filter(None, (self._problem_column, self._answer_column)))
-        rows = read_rows(source, known, split, subset, self._notes.add, ignore)
+        rows = read_rows(source, known, split, subset, self._notes.add)
         return tqdm(rows, desc=Path(source).name, unit=" rows", delay=2, mininterval=1, leave=False, disable=None)
 
     def _problems_in(self, source: str) -> Iterator[str]:
