@@ -2,17 +2,21 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+import unittest.mock
 from pathlib import Path
 
 import psutil
 
+from harness.forkserver import Forked, py_executable
 from harness.records import Run
 from harness.settings import ACTOR, MODEL, ROLLOUT
+from verl_ext.cpu.launch import cpu_arguments, cpu_environment
 from verl_ext.tasks import running_sums
 
 HERE = Path(__file__).parent
@@ -33,8 +37,7 @@ class Lab:
             "HF_HUB_OFFLINE": "1",
             "RAY_DEDUP_LOGS": "0",
         }
-        client = f"{sys.executable} -S {HERE / 'forkserver.py'} run {self._sockets / 'fork'}"
-        self.fast_start = f"ray_kwargs.ray_init.runtime_env.py_executable={client}"
+        self.fast_start = py_executable(self._sockets / "fork")
         self._forkserver = subprocess.Popen(
             [sys.executable, HERE / "forkserver.py", "serve", self._sockets / "fork"],
             env=self.environment,
@@ -97,16 +100,32 @@ class Lab:
             "PROBE_HANG": hang or "",
             **(variables or {}),
         }
-        with open(folder / "log", "wb") as log:
-            command = [sys.executable, "-m", "verl_ext.cli", "train", "--cpu", *arguments]
-            process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
-        deadline = time.monotonic() + 480
-        try:
-            while process.poll() is None and not (folder / "hanging").exists() and time.monotonic() < deadline:
-                time.sleep(0.2)
-        finally:
-            kill_tree(process)
+        with self._start(folder, arguments, environment) as process:
+            deadline = time.monotonic() + 480
+            try:
+                while process.poll() is None and not (folder / "hanging").exists() and time.monotonic() < deadline:
+                    time.sleep(0.2)
+            finally:
+                kill_tree(process)
         return process.returncode
+
+    @contextlib.contextmanager
+    def _start(self, folder, arguments, environment):
+        """A recipe is trained by the command itself. Any other run is forked, with the command's settings."""
+        with open(folder / "log", "wb") as log, open(os.devnull) as nothing:
+            if "--config-name" in arguments:
+                command = [sys.executable, "-m", "verl_ext.cli", "train", "--cpu", *arguments]
+                yield subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+                return
+            workers = self._sockets / folder.name
+            workers.unlink(missing_ok=True)
+            arguments = [py_executable(workers) if each == self.fast_start else each for each in arguments]
+            with unittest.mock.patch.dict(os.environ, environment), cpu_environment(arguments) as environment:
+                # Ray would make up a token after the workers' server has read the environment.
+                environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+                request = dict(arguments=["main_ppo", *cpu_arguments(arguments)], environment=environment)
+                files = [nothing.fileno(), log.fileno(), log.fileno()]
+                yield Forked(self._sockets / "fork", files, cwd=folder, workers=workers, **request)
 
 
 def _roll_back(checkpoints, step):

@@ -75,6 +75,7 @@ def cpu_environment(arguments: Sequence[str] = ()) -> Iterator[dict[str, str]]:
         "OMP_NUM_THREADS": str(os.cpu_count()),
         "OMP_WAIT_POLICY": "PASSIVE",
         "THP_MEM_ALLOC_ENABLE": "1",  # torch then puts large tensors in huge pages, which spares most page faults
+        "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process starves the run
         "TOKENIZERS_PARALLELISM": "false",
         "TQ_NUM_THREADS": "1",
     }
