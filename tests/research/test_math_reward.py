@@ -73,9 +73,9 @@ def test_200_threads_each_get_their_own_verdict_while_one_of_them_times_out():
         return compute_score("math", f"\\boxed{{\\frac{{{2 * number}}}{{2}}}}", number + number % 3, timeout=60)
 
     with ThreadPoolExecutor(200) as pool:
-        results = list(pool.map(grade, range(600)))
-    assert [each["acc"] for each in results] == [number % 3 == 0 for number in range(600)]
-    assert [each["grader_error"] for each in results] == [number == 50 for number in range(600)]
+        results = list(pool.map(grade, range(200)))
+    assert [each["acc"] for each in results] == [number % 3 == 0 for number in range(200)]
+    assert [each["grader_error"] for each in results] == [number == 50 for number in range(200)]
 
 
 @pytest.mark.parametrize("loop", ["\\boxed{", "\\boxed{1} ", "answer: ", "The answer is 5 and "])

@@ -223,6 +223,8 @@ def test_a_history_saved_by_pandas_and_a_spreadsheet(tmp_path):
         ("a.wandb", "text", "not a run file"),
         ("a.out", "Traceback\n", "holds no logged steps"),
         ("a.jsonl.gz", "text", "Can't read"),
+        ("a.jsonl.lz4", "text", "Unpack it"),
+        ("a.zip", "text", "Unpack it"),
     ],
 )
 def test_a_log_that_cannot_be_read_is_named(tmp_path, name, text, message):

@@ -41,7 +41,7 @@ def local_files(source: str) -> list[Path]:
 
 
 def uncompressed(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in (".gz", ".bz2", ".xz", ".zst") else path
+    return path.with_suffix("") if path.suffix.lower() in (".gz", ".bz2", ".xz", ".zst", ".lz4") else path
 
 
 def natural_order(path: Path) -> list[int | str]:
@@ -51,6 +51,8 @@ def natural_order(path: Path) -> list[int | str]:
 
 
 def open_bytes(path: Path) -> io.BufferedReader:
+    if path.suffix.lower() in (".lz4", ".zip"):  # fsspec would give the raw bytes of one, and a part of the other
+        raise ExtError(f"Can't read {path}. Unpack it first.")
     return io.BufferedReader(LocalFileSystem().open(str(path.absolute()), "rb", compression="infer"))
 
 
