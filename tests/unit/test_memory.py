@@ -160,10 +160,13 @@ def test_a_file_is_read_however_an_editor_saved_it(tmp_path, text):
         (None, "No such file"),
         (b"", "it is empty"),
         (LINE.encode("utf-16"), "not UTF-8"),
-        (f"{LINE}\n{LINE[:20]}".encode(), "line 2: it is not one JSON object"),
-        (b'{"input": "a", "score": 1}', "needs the fields key, passes and failures"),
-        (LINE.replace(KEY, "7").encode(), "32 hexadecimal digits"),
-        *((LINE.replace(": 8", f": {bad}").encode(), "failures is") for bad in ("-1", "NaN", '"8"', "1e99", "true")),
+        (f"{LINE}\n{LINE[:20]}".encode(), "line 2: Invalid JSON"),
+        (b'{"input": "a", "score": 1}', "key: Field required"),
+        (LINE.replace(KEY, "7").encode(), "key: String should match"),
+        *(
+            (LINE.replace(": 8", f": {bad}").encode(), "failures: Input should")
+            for bad in ("-1", "NaN", '"8"', "1e99", "true")
+        ),
         (b"[" * 10**5, "line 1"),
     ],
     ids=range(12),
