@@ -272,6 +272,16 @@ def test_a_saved_dataset_has_its_own_names_for_its_splits(prepare, tmp_path):
     assert prepare("set", "--split", "hard")[0] == prepare("set/hard")[0] == ROWS[1:]
 
 
+def test_a_datasets_dev_is_not_its_validation_and_its_cache_is_not_data(prepare, tmp_path):
+    from datasets import Dataset, DatasetDict, load_from_disk
+
+    splits = {"dev": Dataset.from_list(RECORDS[:1]), "validation": Dataset.from_list(RECORDS[1:])}
+    DatasetDict(splits).save_to_disk(tmp_path / "set")
+    load_from_disk(tmp_path / "set").map(lambda row: {"answer": "0"})
+    assert list(tmp_path.glob("set/dev/cache-*.arrow"))
+    assert prepare("set", "--split", "dev")[0] == ROWS[:1] and prepare("set", "--split", "validation")[0] == ROWS[1:]
+
+
 def test_a_task_without_its_test_script_is_told_which_datasets_have_one(prepare):
     row = {"problem_statement": "Mend it.", "instance_id": "a-1", "FAIL_TO_PASS": ["t"], "PASS_TO_PASS": []}
     assert "SWE-bench/SWE-bench_Verified" in prepare("a.jsonl", content=as_jsonl([row]))[1]

@@ -37,7 +37,7 @@ class Row:
     """Why the row could not be read."""
     file: str = ""
     split: str | None = None
-    """As its file's name or its dataset gives it."""
+    """As its own column gives it, or else its file's name or its dataset."""
 
     @property
     def place(self) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from verl_ext.errors import ExtError
@@ -21,7 +21,12 @@ _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}")
 _NAMELESS = re.compile(
     rf"(?:{'|'.join(_SPLITS)}|data|default|main|part|shard|of|[-_.]|(?:0\d*|\d)(?!\d))*|.*[*?].*", re.IGNORECASE
 )
-_NOT_DATA = re.compile(r"(?i:(readme|licen[cs]e|notice)(\.\w+)?|(dataset_(infos?|dict)|state)\.json|_success)")
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice)(\.\w+)?|(dataset_(infos?|dict)|state)\.json|cache-\w+\.arrow|_success", re.IGNORECASE
+)
+
+_Part = tuple[str, str | None, Iterator[Row]]
+"""A file or a dataset's split: its name, the split that this name gives, and its rows, which are not yet read."""
 
 
 def source_name(source: str) -> str:
@@ -34,38 +39,64 @@ def source_name(source: str) -> str:
 
 
 def read_rows(source: str, known: Collection[str], split: str | None, subset: str | None, note: Note) -> Iterator[Row]:
-    """``known`` are the columns by which a table's header is found."""
-    path, card = Path(source), Path(source, "README.md")
-    if card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE):
-        note("Dataset cards that chose the files to read", str(card))
-        return _dataset(source, split, subset, note)
-    if subset and (path / subset).is_dir():
-        path, subset = path / subset, None
-    if (path / "dataset_dict.json").is_file():
-        return _dataset(str(path), split, subset, note, is_saved=True)
-    if path.is_dir() or is_glob(source):
-        files = _data_files(local_files(str(path)), note)
-        if not files:
-            raise ExtError(f"No data file matches {source}. Their names end in {', '.join(SUFFIXES)}.")
-        root = path if path.is_dir() else Path(os.path.commonpath([each.parent for each in files]))
-        splits = {each: _split_named(each.relative_to(root).as_posix()) for each in files}
-        # "train" is the datasets library's name for all of a folder that has no splits.
-        assumed = split if split == "train" and path.is_dir() and not any(splits.values()) else None
-    elif os.path.lexists(source) or suffix_of(path) in SUFFIXES or source.startswith(("/", ".", "~")):
-        splits, assumed = {path: None}, _split_named(path.name) or _SPLITS.get(path.parent.name.lower())
-    else:
-        return _dataset(source, split, subset, note)
-    if subset not in (None, "default"):
-        raise ExtError(f"{source} has no subset {subset!r}. Leave out --subset, or name one of its folders.")
+    """``known`` are the columns by which a table's header is found. Nothing mixes two splits unless asked to.
 
-    def rows(paths: list[Path]) -> Iterator[Row]:
-        for each, name in zip(paths, map(str, paths), strict=True):
-            for row in read_file(each, known, note):
-                row.file, row.split = name, splits[each] or assumed
+    A split is chosen by the parts' names, if they give several, and otherwise by the rows' column ``split``.
+    """
+    parts, wanted, found = _parts(source, known, subset, note), split and _canonical(split), set[str]()
+    named = {its_split for _, its_split, _ in parts if its_split}
+    is_chosen, picked = len(named) > 1, split if split in named else wanted  # a dataset may have dev and validation
+    if is_chosen and picked not in (*named, EVERY_SPLIT):
+        raise _needs_a_choice(source, named)
+    # "train" is the datasets library's name for all of a folder that has no splits.
+    assumed = wanted if wanted == "train" and not named and os.path.isdir(source) else None
+    for name, its_split, rows in parts:
+        if picked in named and its_split != picked:
+            note(f"Files that were not read, as they are not of the split {split}", name)
+            continue
+        for row in rows:
+            row.file, row.split = name, _split_of(row) or (_canonical(its_split) if its_split else assumed)
+            found.update(filter(None, [row.split]))
+            if row.problem or is_chosen or wanted in (None, EVERY_SPLIT, row.split):
                 yield row
+            elif row.split:
+                note(f"Rows left out, as they are not of the split {split}", row.place)
+            else:
+                raise ExtError(f"{row.place}: has no column 'split' to choose by. Leave out --split.")
+    if wanted != EVERY_SPLIT and is_chosen and len(found) > 1:  # the column may have another name for it, but one
+        raise ExtError(
+            f"The split {split} of {source} has rows whose column 'split' says {', '.join(sorted(found))}. "
+            f"Name that split's own files, and choose their rows with --split, or all with --split '{EVERY_SPLIT}'."
+        )
+    if wanted != EVERY_SPLIT and not is_chosen and found and (wanted not in found if wanted else len(found) > 1):
+        raise _needs_a_choice(source, found)
 
-    is_chosen = len(set(filter(None, splits.values()))) > 1
-    return _of_one_split(source, rows(_chosen_files(source, splits, split, note)), split, note, is_chosen)
+
+def _parts(source: str, known: Collection[str], subset: str | None, note: Note) -> list[_Part]:
+    path, card = Path(source), Path(source, "README.md")
+    is_local = os.path.lexists(source) or is_glob(source) or suffix_of(path) in SUFFIXES or source[:1] in "/.~"
+    if has_card := card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE):
+        note("Dataset cards that chose the files to read", str(card))
+    if has_card or not is_local:
+        return _dataset(source, subset)
+    if subset and (path / subset).is_dir():
+        path /= subset
+    elif subset not in (None, "default"):
+        raise ExtError(f"{source} has no subset {subset!r}. Leave out --subset, or name one of its folders.")
+    if not (path.is_dir() or is_glob(source)):
+        return [
+            (source, _split_named(path.name) or _SPLITS.get(path.parent.name.lower()), read_file(path, known, note))
+        ]
+    files = [each for each in local_files(str(path)) if not _NOT_DATA.fullmatch(each.name)]
+    for each in files:
+        if suffix_of(each) not in SUFFIXES:
+            note("Files that were not read, as their names show no format of rows", str(each))
+    if not (files := [each for each in files if suffix_of(each) in SUFFIXES]):
+        raise ExtError(f"No data file matches {source}. Their names end in {', '.join(SUFFIXES)}.")
+    root = path if path.is_dir() else Path(os.path.commonpath([each.parent for each in files]))
+    is_saved = (path / "dataset_dict.json").is_file()  # save_to_disk gives each split a folder
+    splits = (f.parent.name if is_saved else _split_named(f.relative_to(root).as_posix()) for f in files)
+    return [(str(each), split, read_file(each, known, note)) for each, split in zip(files, splits, strict=True)]
 
 
 def _needs_a_choice(source: str, splits: Iterable[str]) -> ExtError:
@@ -73,97 +104,33 @@ def _needs_a_choice(source: str, splits: Iterable[str]) -> ExtError:
     return ExtError(f"{source} has the splits {names}. Choose one with --split, or all with --split '{EVERY_SPLIT}'.")
 
 
-def _data_files(files: list[Path], note: Note) -> list[Path]:
-    files = [each for each in files if not _NOT_DATA.fullmatch(each.name)]
-    for each in files:
-        if suffix_of(each) not in SUFFIXES:
-            note("Files that were not read, as their names show no format of rows", str(each))
-    return [each for each in files if suffix_of(each) in SUFFIXES]
-
-
 def _split_named(name: str) -> str | None:
     if shard := _SHARD.match(name := name.lower()):
-        return _SPLITS.get(shard[1], shard[1])
+        return _canonical(shard[1])
     return next((_SPLITS[word] for word in re.split(r"[-._ /\d]+", name) if word in _SPLITS), None)
-
-
-def _chosen_files(source: str, splits: Mapping[Path, str | None], split: str | None, note: Note) -> list[Path]:
-    """All of them, unless their names give several splits or the wanted one."""
-    named, wanted = set(filter(None, splits.values())), split and _canonical(split)
-    if split == EVERY_SPLIT or (len(named) < 2 and wanted not in named):
-        return list(splits)
-    if wanted not in named:
-        raise _needs_a_choice(source, named)
-    for path in splits:
-        if splits[path] != wanted:
-            note(f"Files that were not read, as they are not of the split {split}", str(path))
-    return [path for path in splits if splits[path] == wanted]
-
-
-def _of_one_split(source: str, rows: Iterator[Row], split: str | None, note: Note, is_chosen: bool) -> Iterator[Row]:
-    """Goes by the rows' column ``split``, and else by their file's name. Nothing mixes two splits unless asked to.
-
-    ``is_chosen`` says that the rows were picked from a source's several splits already. Their column may then have
-    another name for that split, but only one.
-    """
-    if split == EVERY_SPLIT:
-        yield from rows
-        return
-    wanted, found = split and _canonical(split), set[str]()
-    for row in rows:
-        if its_split := split_of(row) or row.split:
-            found.add(its_split)
-        if row.problem:
-            yield row
-        elif is_chosen or not wanted:
-            if len(found) < 2:  # otherwise it reads on only to name them all
-                yield row
-        elif not its_split:
-            raise ExtError(f"{row.place}: has no column 'split' to choose by. Leave out --split.")
-        elif its_split == wanted:
-            yield row
-        else:
-            note(f"Rows left out, as they are not of the split {split}", row.place)
-    if is_chosen and len(found) > 1:
-        raise ExtError(
-            f"The split {split} of {source} has rows whose column 'split' says {', '.join(sorted(found))}. "
-            f"Name that split's own files, and choose their rows with --split, or all with --split '{EVERY_SPLIT}'."
-        )
-    if not is_chosen and found and (wanted not in found if wanted else len(found) > 1):
-        raise _needs_a_choice(source, found)
 
 
 def _canonical(split: str) -> str:
     return _SPLITS.get(split := split.strip().lower(), split)
 
 
-def split_of(row: Row) -> str | None:
+def _split_of(row: Row) -> str | None:
     inner = row.values.get("extra_info")
     split = row.values.get("split", inner.get("split") if isinstance(inner, dict) else None)
     return None if is_blank(split) else _canonical(str(split))
 
 
-def _dataset(name: str, split: str | None, subset: str | None, note: Note, is_saved: bool = False) -> Iterator[Row]:
-    """``is_saved`` is for a folder that ``save_to_disk`` wrote."""
+def _dataset(name: str, subset: str | None) -> list[_Part]:
     import datasets
 
-    def rows(chosen: list[str]) -> Iterator[Row]:
-        for each in chosen:
-            stream = splits[each].to_iterable_dataset() if is_saved else splits[each]
-            for number, values in enumerate(stream.decode(False), start=1):
-                row = make_row(f"row {number}" + (f" of {each}" if len(chosen) > 1 else ""), values)
-                row.file, row.split = name, _canonical(each)
-                yield row
+    def rows(stream: datasets.IterableDataset) -> Iterator[Row]:
+        try:
+            yield from (make_row(f"row {number}", each) for number, each in enumerate(stream.decode(False), start=1))
+        except Exception as error:
+            raise ExtError(f"Can't read the dataset {name}: {error}") from None
 
-    if is_saved and subset not in (None, "default"):
-        raise ExtError(f"{name} has no subset {subset!r}. Choose one of its splits with --split.")
     try:
-        splits = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, subset, streaming=True)
-        chosen = [each for each in splits if len(splits) == 1 or split in (EVERY_SPLIT, each)]
-        if not chosen:
-            raise _needs_a_choice(name, splits)
-        yield from _of_one_split(name, rows(chosen), split, note, is_chosen=len(splits) > 1)
-    except ExtError:
-        raise
+        splits = datasets.load_dataset(name, subset, streaming=True)
     except Exception as error:  # the hub's client raises many kinds
         raise ExtError(f"{name} is not a file, and can't be read as a dataset: {error}") from None
+    return [(f"{name} ({split})", split, rows(stream)) for split, stream in splits.items()]

@@ -10,7 +10,8 @@ from typing import Any
 from verl_ext.io.formats import Row
 
 CHECKED_GOLDS, CHECK_SECONDS = 200, 10
-_EXAMPLES, _NAMES, _SHOWN_CHARACTERS = 3, 30, 2000
+_EXAMPLES, _NAMES = 3, 30
+_MIDDLE = re.compile(r"(?<=\A.{1000}).+(?=.{1000}\Z)", re.DOTALL)
 _PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(\.[0-9]{1,100})?")
 
 
@@ -104,11 +105,4 @@ def listing(title: str, names: list[str]) -> list[str]:
 def first_row(record: dict[str, Any]) -> list[str]:
     texts = [(f"First prompt, {each['role']}", each["content"]) for each in record["prompt"]]
     texts += [("First gold", gold)] if (gold := record["reward_model"]["ground_truth"]) else []
-    return [f"{title}:\n{textwrap.indent(_shortened(text), '  ')}" for title, text in texts]
-
-
-def _shortened(text: str) -> str:
-    if len(text) <= _SHOWN_CHARACTERS:
-        return text
-    half = _SHOWN_CHARACTERS // 2
-    return f"{text[:half]}\n[{len(text) - 2 * half:,} more characters]\n{text[-half:]}"
+    return [f"{title}:\n{textwrap.indent(_MIDDLE.sub(' [...] ', text), '  ')}" for title, text in texts]

@@ -2,8 +2,9 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,11 +16,11 @@ from verl_ext.errors import ExtError
 from verl_ext.io.cells import has_lost_backslash, is_blank
 from verl_ext.io.files import local_files
 from verl_ext.io.formats import Row, column_key, is_unicode
-from verl_ext.io.inputs import EVERY_SPLIT, read_rows, source_name, split_of
+from verl_ext.io.inputs import EVERY_SPLIT, read_rows, source_name
 from verl_ext.tasks.math_gold import all_of, any_of
 from verl_ext.tasks.swe import SWE_AGENT_NAME
 
-_BATCH_ROWS, _BATCH_CHARACTERS = 2048, 8 << 20
+_BATCH_ROWS = 1024
 _LISTS = {"all": all_of, "any": any_of}
 T = TypeVar("T")
 
@@ -54,7 +55,6 @@ class _Example:
     gold: str
     extra_info: dict[str, str]
     source: str = ""
-    size: int = 0
     is_task: bool = False
 
 
@@ -63,16 +63,8 @@ def prepare(options: Options) -> str:
     return _Preparation(options).run()
 
 
-def _batched(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
-    batch, total = [], 0
-    for item in items:
-        batch.append(item)
-        total += size(item)
-        if len(batch) == _BATCH_ROWS or total > _BATCH_CHARACTERS:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
+def _batched(items: Iterator[T]) -> Iterator[list[T]]:
+    return iter(lambda: list(islice(items, _BATCH_ROWS)), [])
 
 
 class _Preparation:
@@ -99,15 +91,15 @@ class _Preparation:
         inputs = (path for each in (options.source, *options.overlap_with) for path in local_files(each))
         if options.out.exists() and any(each.exists() and each.samefile(options.out) for each in inputs):
             raise ExtError(f"--out {options.out} is the input file, or lies among them. Name another, or delete it.")
-        others = {each: overlap.ProblemSet(_batched(self._problems_in(each), len)) for each in options.overlap_with}
+        others = {each: overlap.ProblemSet(_batched(self._problems_in(each))) for each in options.overlap_with}
         examples = self._examples(self._rows(options.source, options.split, options.subset))
-        batches = (self._records(batch, others) for batch in _batched(examples, lambda each: each.size))
+        batches = (self._records(batch, others) for batch in _batched(examples))
         writer.write(batches, options.out, options.source)
         return "\n".join(self._summary())
 
     def _rows(self, source: str, split: str | None, subset: str | None) -> Iterable[Row]:
-        known = {*math_rows.PROBLEM_COLUMNS, *math_rows.ANSWER_COLUMNS, swe_rows.PROBLEM_COLUMN}
-        known.update(filter(None, (self._problem_column, self._answer_column)))
+        columns = (*math_rows.PROBLEM_COLUMNS, *math_rows.ANSWER_COLUMNS, swe_rows.PROBLEM_COLUMN)
+        known = set(filter(None, (*columns, self._problem_column, self._answer_column)))
         rows = read_rows(source, known, split, subset, self._notes.add)
         return tqdm(rows, desc=Path(source).name, unit=" rows", delay=2, mininterval=1, leave=False, disable=None)
 
@@ -162,11 +154,8 @@ class _Preparation:
         example = self._task(row) if is_task else self._math(row)
         own = row.values.get("data_source")
         example.source = self._options.name or (self._name if is_blank(own) else str(own).strip())
-        text = example.source + example.gold
-        for message in example.prompt:
-            text += message["role"] + message["content"]
-        example.size = len(text) + sum(map(len, example.extra_info.values()))
-        if not is_unicode(text):
+        texts = (message["role"] + message["content"] for message in example.prompt)
+        if not all(map(is_unicode, (example.source, example.gold, *texts))):
             raise ValueError("has half of a character (a lone surrogate) in its prompt, answer or name")
         return example
 
@@ -214,9 +203,8 @@ class _Preparation:
         instruction = self._options.instruction
         if instruction == "":
             return ""
-        forms = [instructions.requested_form(question.text)]
-        if question.earlier:
-            forms += [instructions.requested_form(m["content"]) for m in question.earlier if m["role"] == "system"]
+        texts = [question.text, *(each["content"] for each in question.earlier if each["role"] == "system")]
+        forms = list(map(instructions.requested_form, texts))
         if instruction is not None:
             if any(forms):
                 self._notes.add("Prompts with a request of their own for the answer's form, beside yours", row.place)
@@ -232,7 +220,7 @@ class _Preparation:
         for problem in overlap.fingerprints([each.problem for each in batch]) if others else ():
             self._overlaps.update(name for name, problems in others.items() if problem in problems)
         self._sources.update(each.source for each in batch)
-        self._splits.update(filter(None, (split_of(each.row) or each.row.split for each in batch)))
+        self._splits.update(filter(None, (each.row.split for each in batch)))
         records = []
         for index, each in enumerate(batch, start=self._counts["written"]):
             record = {

@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 
 from verl_ext.io.cells import decoded, is_blank
@@ -22,22 +21,10 @@ _MEDIA = re.compile(r"(?:\w+_)?(?:image|img|picture|figure|diagram|video|audio)s
 _NOTHING = re.compile(r'(?i:none|null|nan|false|no|0|"(?:bytes|path)":|[\s\[\]{},"])*')
 
 
-class _Binary(Exception):
-    pass
-
-
 def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
-        raise _Binary
+        raise TypeError
     return float(value) if isinstance(value, Decimal) else str(value)
-
-
-_as_json = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
-
-
-@lru_cache(maxsize=4096)
-def _is_media(column: str) -> bool:
-    return bool(_MEDIA.fullmatch(column))
 
 
 def _unseen(what: str, column: str) -> ValueError:
@@ -59,25 +46,18 @@ def other_columns(values: Mapping[str, Any], used: Collection[str]) -> dict[str,
             items = [*((str(name), each) for name, each in inner.items()), *(i for i in items if i[0] != "extra_info")]
     texts: dict[str, str] = {}
     for name, value in items:
-        try:
-            text = value if type(value) is str else _text(value)
-        except _Binary:
-            raise _unseen("an image or other binary data", name if name in values else "extra_info") from None
-        if not text or text.isspace():
+        if is_blank(value):
             continue
-        if _is_media(name) and name in values and not _NOTHING.fullmatch(text):
+        try:
+            text = (
+                json.dumps(value, ensure_ascii=False, default=_plain) if isinstance(value, _JSON_TYPES) else str(value)
+            )
+        except TypeError:
+            raise _unseen("an image or other binary data", name if name in values else "extra_info") from None
+        if _MEDIA.fullmatch(name) and name in values and not _NOTHING.fullmatch(text):
             raise _unseen("an image or other media", name)
-        if not (name and name.isascii() and text.isascii()):
-            name, text = _storable(name or "column"), _storable(text)
+        name, text = (each.encode(errors="backslashreplace").decode() for each in (name or "column", text))
         while name in _RESERVED or texts.get(name, text) != text:
             name = f"source_{name}"
         texts[name] = text
     return texts
-
-
-def _text(value: Any) -> str:
-    return "" if is_blank(value) else _as_json(value) if isinstance(value, _JSON_TYPES) else str(value)
-
-
-def _storable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
