@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe import repository, tools
+from verl_ext.tasks.swe import tools
 from verl_ext.tasks.swe.task import SweTask
-from verl_ext.tasks.swe.workspace import Workspace
+from verl_ext.tasks.swe.workspace import Runner, Workspace
 
 SIBLINGS = 8
 TEST = """
@@ -69,7 +69,7 @@ async def group(task: SweTask, config: SweConfig) -> None:
 
 def main() -> None:
     seconds: list[float] = []
-    for module, name in ((tools, "call"), (repository, "open_for_agent"), (repository, "copy_of")):
+    for module, name in ((tools, "call"), (Runner, "started"), (Runner, "become_copy_of")):
         timed(module, name, seconds)
     with tempfile.TemporaryDirectory() as folder:
         for name, package in (("mail", email), ("suite", unittest), ("codec", json)):

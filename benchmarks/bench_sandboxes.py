@@ -45,12 +45,12 @@ def megabytes_in(path: str | Path) -> float:
 def one_at_a_time(task: SweTask, config: SweConfig) -> None:
     def start() -> float:
         began = time.perf_counter()
-        with closing(repository.open_for_agent(task, config)[0]) as sandbox:
+        with closing(base.stages.for_agent.above()) as sandbox:
             if sandbox.run("test -e lib.py", 60, 200).status:
                 raise RuntimeError("The sandbox has no repository.")
             return time.perf_counter() - began
 
-    with closing(repository.Base.of(task, config)):
+    with closing(repository.Base.of(task, config)) as base:
         first, later = start(), [start() for _ in range(GROUP - 1)]
     print(f"To the end of a first command: {first:.2f} s for a group's first sandbox, which sets the base up, and")
     print(f"  {statistics.median(later):.2f} s for the others (at most {max(later):.2f} s)")

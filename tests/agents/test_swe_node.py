@@ -26,7 +26,8 @@ HOLD = "python3 -c 'import time; kept = b\"x\" * ({} << 20); time.sleep({})'"
 WORKER = """
 import sys
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe import backends, task
+from verl_ext.tasks.swe import task
+from verl_ext.tasks.swe.sandbox import backends
 sandbox = backends.new_sandbox(task.read_task(sys.argv[1]), SweConfig(backend=sys.argv[2]))
 sandbox.run(sys.argv[3], 600, 200)
 print(flush=True)

@@ -101,7 +101,7 @@ def test_if_copying_fails_the_prefix_is_executed_again(make_task, executed, monk
 
     bench, policy = Bench(), following(repos.mending_turns("median"))
     (original,) = run_group(bench, make_task(), [policy])
-    monkeypatch.setattr("verl_ext.tasks.swe.repository.copy_of", fail)
+    monkeypatch.setattr("verl_ext.tasks.swe.sandbox.base.Sandbox.copy", fail)
     assert [each.reward_score for each in run_group(bench, make_task(), [policy] * 2, first_turns(original, 3))] == [
         1,
         1,

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,7 +16,7 @@ from harness import repos
 from verl_ext.config import SweConfig
 from verl_ext.tasks.swe import tools
 from verl_ext.tasks.swe.failures import SandboxError
-from verl_ext.tasks.swe.repository import copy_of, open_for_agent
+from verl_ext.tasks.swe.repository import Base
 from verl_ext.tasks.swe.sandbox import scratch
 from verl_ext.tasks.swe.sandbox.backends import new_sandbox
 from verl_ext.tasks.swe.workspace import Workspace
@@ -25,8 +25,13 @@ MEND = ("edit", dict(zip(("path", "old", "new"), ("lib.py", *repos.BUGS["median"
 bubblewrap_only = pytest.mark.parametrize("backend", ["bubblewrap"])
 
 
+@contextmanager
 def opened(task, backend, **settings):
-    return closing(open_for_agent(task, SweConfig(backend=backend, **settings))[0])
+    with (
+        closing(Base.of(task, SweConfig(backend=backend, **settings))) as base,
+        closing(base.stages.for_agent.above()) as sandbox,
+    ):
+        yield sandbox
 
 
 def bash(command):
@@ -146,7 +151,7 @@ def test_a_layer_holds_only_the_changes_and_its_copy_keeps_the_deletions(backend
     with opened(task, backend) as sandbox:
         tools.call(sandbox, *bash("rm -r tests lib.py && mkdir tests && echo > tests/new"))
         assert sandbox.is_layer and sandbox.disk_bytes() < 100_000
-        with closing(copy_of(sandbox)) as copy:
+        with closing(sandbox.copy()) as copy:
             assert tools.call(copy, *bash("find * -type f")) == "tests/new\n\n[exit status 0]"
     assert repos.shell(task.repo, "git status --short") == ""
 
@@ -175,7 +180,8 @@ def test_an_agent_that_deletes_its_shell_is_graded_all_the_same(make_task):
 @pytest.mark.parametrize("backend", ["apptainer"])
 def test_apptainer_starts_inside_a_container_from_a_mounted_folder(make_task):
     code = "import sys; from verl_ext.config import SweConfig; from verl_ext.tasks.swe import repository, task; "
-    code += "repository.open_for_agent(task.read_task(sys.argv[1]), SweConfig())[0].close()"
+    code += "base = repository.Base.of(task.read_task(sys.argv[1]), SweConfig()); "
+    code += "base.stages.for_agent.above().close(); base.close()"
     prefix = Path(shutil.which("apptainer")).resolve().parents[1]
     inside = ["unshare", "-Urm", "sh", "-c", 'mount --rbind "$0" "$0" && "$@"', prefix]
     subprocess.run([*inside, sys.executable, "-c", code, make_task().model_dump_json()], check=True)

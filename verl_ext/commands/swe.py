@@ -105,11 +105,11 @@ def _each_task(
 
 def try_commands(path: Path, commands: Sequence[str], config: SweConfig, limit: int | None, jobs: int) -> None:
     def work(base: Base, line: Line) -> None:
-        with closing(Runner(base.task, config)) as runner:
+        with closing(Runner(base)) as runner:
             for command in commands:
                 runner.execute(("bash", {"command": command}))
             line["output"] = "\n".join(observation for _, observation in runner.done)
-            verdict = runner.close_and_grade(base)
+            verdict = runner.close_and_grade()
         line.update(reward=int(bool(verdict)), reason=verdict.fault, source=verdict.source)
 
     _each_task(_read(path, limit)[1], config, work, dict.fromkeys(("reward", "reason", "source", "output")), jobs)
@@ -123,12 +123,12 @@ def _grade_own_fix(base: Base) -> Verdict:
     apply = (
         f'fix=$(mktemp) && {apply} {{ type patch && patch --batch --forward --fuzz=5 -p1 -i "$fix"; }} 2>/dev/null; }}'
     )
-    with closing(Runner(task, base.config)) as runner:
+    with closing(Runner(base)) as runner:
         text = patch if patch.endswith("\n") else f"{patch}\n"
         result = runner.started().run(apply, base.config.command_timeout, 1000, text.encode())
         if result.status:
             raise TaskError(f"The task's patch does not apply: {result.output.strip()}")
-        return runner.close_and_grade(base)
+        return runner.close_and_grade()
 
 
 def verify(path: Path, out: Path | None, config: SweConfig, limit: int | None, jobs: int) -> None:

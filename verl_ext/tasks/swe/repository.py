@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import tarfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +38,7 @@ class Stages:
 
 
 class Base:
-    """Shared by all who have called ``of``, until the last of them calls ``close``."""
+    """Shared by all who have called ``of``, until the last of them calls ``close``. Close those above it first."""
 
     _open: ClassVar[dict[tuple[str, str], "Base"]] = {}
     _registry_lock = threading.Lock()
@@ -46,9 +46,8 @@ class Base:
     def __init__(self, task: SweTask, config: SweConfig, key: tuple[str, str]) -> None:
         self.task, self.config, self._key = task, config, key
         self._users = 0
-        self._lock = threading.Lock()
-        self._results: dict[Callable, Any] = {}
-        self._locks: dict[Callable, threading.Lock] = {}
+        self._results: dict[tuple, Any] = {}
+        self._locks: dict[tuple, threading.Lock] = {}
         self._sandboxes = ExitStack()
 
     @classmethod
@@ -68,19 +67,18 @@ class Base:
             del self._open[self._key]
         self._sandboxes.close()
 
-    def once(self, function: Callable[["Base"], T]) -> T:
+    def once(self, function: Callable[..., T], **options: Hashable) -> T:
         """The first call's result, or its error: siblings needn't each wait for the same failure."""
-        with self._lock:
-            lock = self._locks.setdefault(function, threading.Lock())
-        with lock:
-            if function not in self._results:
+        key = function, *options.items()
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._results:
                 try:
-                    self._results[function] = function(self)
+                    self._results[key] = function(self, **options)
                 except NodeFull:
                     raise  # that may pass
                 except SandboxError as error:
-                    self._results[function] = error
-        if isinstance(result := self._results[function], SandboxError):
+                    self._results[key] = error
+        if isinstance(result := self._results[key], SandboxError):
             raise result
         return result
 
@@ -156,26 +154,6 @@ def _must(sandbox: Sandbox, what: str, script: str, stdin: bytes | Path = b"") -
         said = f"it was killed {result.killed}" if result.killed else result.output.strip()[-2000:]
         raise SandboxError(f"Could not {what}: {said or f'exit status {result.status}'}")
     return result.output
-
-
-def _holding_its_base(task: SweTask, config: SweConfig, start: Callable[[Base], Sandbox]) -> tuple[Sandbox, Base]:
-    base = Base.of(task, config)
-    try:
-        sandbox = start(base)
-    except BaseException:
-        base.close()
-        raise
-    sandbox.on_close.callback(base.close)
-    return sandbox, base
-
-
-def open_for_agent(task: SweTask, config: SweConfig) -> tuple[Sandbox, Base]:
-    """A sandbox without the hidden paths or later commits, and its base, which lasts at least as long."""
-    return _holding_its_base(task, config, lambda base: base.stages.for_agent.above())
-
-
-def copy_of(source: Sandbox) -> Sandbox:
-    return _holding_its_base(source.task, source.config, lambda _: source.copy())[0]
 
 
 def _framed(script: str) -> str:

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, closing, suppress
 from typing import Any, TypeVar
 
 from verl_ext.config import SweConfig
-from verl_ext.tasks.swe import repository, tools
+from verl_ext.tasks.swe import tools
 from verl_ext.tasks.swe.failures import NodeFull, SandboxError
 from verl_ext.tasks.swe.grading.changes import Changes
 from verl_ext.tasks.swe.grading.grade import Verdict, grade
@@ -28,10 +28,10 @@ def _threads(count: int) -> ThreadPoolExecutor:
 
 
 class Runner:
-    """A sandbox that starts at its first use, and the actions that it has run."""
+    """A sandbox that starts at its first use, and the actions that it has run. Close it before its base."""
 
-    def __init__(self, task: SweTask, config: SweConfig) -> None:
-        self.task, self.config = task, config
+    def __init__(self, base: Base) -> None:
+        self.base, self.config = base, base.config
         self.sandbox: Sandbox | None = None
         self.done: list[tuple[Action, str]] = []
         self.error: SandboxError | None = None
@@ -55,7 +55,7 @@ class Runner:
 
     def started(self) -> Sandbox:
         if self.sandbox is None:
-            self.sandbox = repository.open_for_agent(self.task, self.config)[0]
+            self.sandbox = self.base.stages.for_agent.above()
         return self.sandbox
 
     def execute(self, action: Action) -> None:
@@ -81,7 +81,7 @@ class Runner:
             # An agent that deletes its own shell is graded like any other: a crash would spare it the 0.
             if isinstance(error, NodeFull) or not self.done or _works(sandbox):
                 raise
-            with closing(repository.open_for_agent(self.task, self.config)[0]) as untouched:
+            with closing(self.base.stages.for_agent.above()) as untouched:
                 if not _works(untouched):
                     raise
             return "Error: an earlier command broke the sandbox, and no shell starts in it any more."
@@ -89,15 +89,15 @@ class Runner:
     def become_copy_of(self, other: "Runner") -> None:
         with suppress(SandboxError):  # the actions are then executed again instead
             if other.sandbox is not None and other.error is None:
-                self.sandbox = repository.copy_of(other.sandbox)
+                self.sandbox = other.sandbox.copy()
                 self.done = list(other.done)
 
-    def close_and_grade(self, base: Base) -> Verdict:
+    def close_and_grade(self) -> Verdict:
         if self.sandbox is None:
-            return grade(base, None)
-        with closing(Changes(self.sandbox, base.stages)) as changes:
+            return grade(self.base, None)
+        with closing(Changes(self.sandbox, self.base.stages)) as changes:
             self.sandbox.close()
-            return grade(base, changes)
+            return grade(self.base, changes)
 
     def close(self) -> None:
         if self.sandbox is not None:
@@ -129,22 +129,21 @@ class Workspace:
     """
 
     def __init__(self, task: SweTask, config: SweConfig, group: str) -> None:
-        self._own = Runner(task, config)
-        self._group = group
+        self._task, self._config, self._group = task, config, group
         self._actions: list[Action] = []
         self._shared: Runner | None = None
         self._is_over = False
 
     async def __aenter__(self) -> "Workspace":
-        self._base = Base.of(self._own.task, self._own.config)
-        if self._own.config.clone_prefix:
-            self._shared = _shared_by_group.setdefault(self._group, Runner(self._own.task, self._own.config))
+        self._own = Runner(Base.of(self._task, self._config))
+        if self._config.clone_prefix:
+            self._shared = _shared_by_group.setdefault(self._group, Runner(self._own.base))
             self._shared.users += 1
         return self
 
     async def __aexit__(self, *_: object) -> None:
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(self._own.in_any_case, self._base.close)
+            stack.push_async_callback(self._own.in_any_case, self._own.base.close)
             stack.push_async_callback(self._own.in_any_case, self._own.close)
             stack.push_async_callback(self._leave_shared)
             self._is_over = True
@@ -164,14 +163,11 @@ class Workspace:
             self._actions.append(action)
             return observation
 
-    async def verdict(self) -> Verdict:
+    async def passes(self) -> bool:
         """This ends the episode: its sandbox is closed before the tests start."""
         self._is_over = True
         await self._take_own_sandbox()
-        return await self._own.blocking(self._own.close_and_grade, self._base)
-
-    async def passes(self) -> bool:
-        return bool(await self.verdict())
+        return bool(await self._own.blocking(self._own.close_and_grade))
 
     async def _act_with_siblings(self, action: Action) -> str | None:
         if (shared := self._shared) is None:

@@ -8,7 +8,7 @@ from verl_ext.tasks.swe.failures import TaskError
 from verl_ext.tasks.swe.grading import expected_rule, swebench_rule
 from verl_ext.tasks.swe.grading.changes import Changes
 from verl_ext.tasks.swe.grading.protection import may_hold_tests
-from verl_ext.tasks.swe.grading.reports import Report, run_tests, run_unchanged, run_unchanged_and_planted
+from verl_ext.tasks.swe.grading.reports import Report, run_tests
 from verl_ext.tasks.swe.repository import Base
 
 _PRINTED_BY_A_RUNNER = re.compile(r"test (session|process) starts|short test summary info|^Ran [1-9]\d* test", re.M)
@@ -27,7 +27,7 @@ class Verdict:
 
 def grade(base: Base, changes: Changes | None) -> Verdict:
     """Whether a fault is the task's own is always decided without the agent's changes, so it can't earn an error."""
-    unchanged = partial(base.once, run_unchanged)
+    unchanged = partial(base.once, run_tests)
     if changes:
         touched = {*changes.deleted, *changes.written}.difference(changes.added)
         if doubtful := set(filter(may_hold_tests, touched)):
@@ -55,7 +55,7 @@ def grade(base: Base, changes: Changes | None) -> Verdict:
 def _forgery(base: Base, changes: Changes) -> str | None:
     """Run the tests again, each with a failure planted in it. Some tasks' own code makes a pass of a failure."""
     passed = run_tests(base, changes, is_planted=True).passed
-    if forged := passed and passed - base.once(run_unchanged_and_planted).passed:
+    if forged := passed and passed - base.once(run_tests, is_planted=True).passed:
         return f"{min(forged)} is reported as passed even with a failure planted in it"
     return None
 

@@ -73,15 +73,7 @@ def without_colour(text: str) -> str:
     return _COLOUR.sub("", text)
 
 
-def run_unchanged(base: Base) -> Report:
-    return run_tests(base, None)
-
-
-def run_unchanged_and_planted(base: Base) -> Report:
-    return run_tests(base, None, is_planted=True)
-
-
-def run_tests(base: Base, changes: Changes | None, is_planted: bool = False) -> Report:
+def run_tests(base: Base, changes: Changes | None = None, is_planted: bool = False) -> Report:
     """If ``is_planted``, the body of every test is replaced by a failure."""
     return with_room(lambda: _run_once(base, changes, is_planted), base.config)
 
@@ -92,7 +84,7 @@ def _run_once(base: Base, changes: Changes | None, is_planted: bool) -> Report:
         if refusal := _install(sandbox, changes, hook, is_planted):
             if changes is None or re.search("No space left|quota exceeded", refusal):
                 raise SandboxError(f"Could not put the tests in place: {refusal}")
-            base.once(run_unchanged)  # which raises, if the changes are not to blame
+            base.once(run_tests)  # which raises, if the changes are not to blame
             return Report("", killed=f"before they began, as the changes could not be applied: {refusal}")
         # The report goes to this shell's output, which the script does not inherit. Its own output follows the report.
         output = shlex.quote(f"{hook}/output")
