@@ -2,8 +2,8 @@
 through a pipe that the tests' output never reaches, and keeps modules that the agent added from replacing others.
 In a planted run it also makes every test fail, so that whoever still reports a pass is not the test.
 
-A task's Python may be as old as 3.5, or 2.7, where this does nothing. So it has type comments, and no f-strings. It
-imports nothing that Python has not loaded already.
+A task's Python may be as old as 3.5, so this has no f-strings, and its variables have type comments. It imports
+nothing that Python has not loaded already.
 """
 
 import os
@@ -11,7 +11,9 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any  # noqa: F401
+    from typing import Any
+else:
+    Any = object
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 IS_PLANTED = os.path.exists(os.path.join(HERE, "planted"))
@@ -21,24 +23,21 @@ running = []  # type: list[Any]
 """The runner that is at work. One that a test starts is not reported."""
 
 
-def send(*fields):
-    # type: (*Any) -> None
+def send(*fields: Any) -> None:
     line = b"\t".join(str(field)[:2000].encode("unicode_escape") for field in fields)
     descriptor = _open(pipe, os.O_WRONLY)  # each time, because a test may close or count descriptors
     _write(descriptor, b"\n" + line + b"\n")
     _close(descriptor)
 
 
-def leave_children_alone():
-    # type: () -> None
+def leave_children_alone() -> None:
     others = [each for each in os.environ.pop("PYTHONPATH", "").split(":") if each != HERE]
     if any(others):
         os.environ["PYTHONPATH"] = ":".join(others)
     os.environ.pop("VERL_EXT_REPORT", None)
 
 
-def fail(*_):
-    # type: (*Any) -> None
+def fail(*_: Any) -> None:
     """The body of a planted test. It passes if one of unittest's assertions has been disabled."""
     case = sys.modules.get("unittest.case")
     for name, arguments in ASSERTIONS.items() if case else ():
@@ -50,8 +49,7 @@ def fail(*_):
     raise AssertionError
 
 
-def plant(function):
-    # type: (Any) -> bool
+def plant(function: Any) -> bool:
     """Replace the function's own code, which lies below all that calls it or reports on it."""
     if type(function) is not type(plant):
         return False
@@ -63,8 +61,7 @@ def plant(function):
     return True
 
 
-def plant_case(_, test):
-    # type: (Any, Any) -> None
+def plant_case(_: Any, test: Any) -> None:
     name = getattr(test, "_testMethodName", None)
     if IS_PLANTED and name and id(test) not in planted_cases:  # again would undo what the agent's code did since
         planted_cases[id(test)] = test
@@ -73,13 +70,11 @@ def plant_case(_, test):
 
 
 class PytestPlugin:
-    def __init__(self, config):
-        # type: (Any) -> None
+    def __init__(self, config: Any) -> None:
         self.config, self.file = config, ""
         self.to_plant = []  # type: list[Any]
 
-    def pytest_configure(self):
-        # type: () -> None
+    def pytest_configure(self) -> None:
         running.append(self)
         option = self.config.option
         option.ignore = list(option.ignore or []) + [each for each in added if each.endswith((".py", ".txt", ".rst"))]
@@ -88,17 +83,14 @@ class PytestPlugin:
         if hasattr(self.config, "workerinput") or not getattr(option, "numprocesses", None):
             leave_children_alone()  # but for xdist's workers, which must not load the agent's modules either
 
-    def pytest_unconfigure(self):
-        # type: () -> None
+    def pytest_unconfigure(self) -> None:
         del running[:]
 
-    def pytest_collectreport(self, report):
-        # type: (Any) -> None
+    def pytest_collectreport(self, report: Any) -> None:
         if not report.passed:
             self.send("unloaded", "ERROR" if report.failed else "SKIPPED", report)
 
-    def pytest_itemcollected(self, item):
-        # type: (Any) -> None
+    def pytest_itemcollected(self, item: Any) -> None:
         file = item.nodeid.partition("::")[0]
         if file != self.file:
             self.file = file
@@ -107,14 +99,12 @@ class PytestPlugin:
             is_stock = type(item).__module__.startswith("_pytest.")  # another kind may never call its function
             self.to_plant.append((item, getattr(item, "function", None) if is_stock else None))
 
-    def pytest_collection_finish(self):
-        # type: () -> None
+    def pytest_collection_finish(self) -> None:
         for item, function in self.to_plant:  # not before, as collecting reads the functions' arguments
             if not plant(function):
                 item.runtest = fail
 
-    def pytest_runtest_logreport(self, report):
-        # type: (Any) -> None
+    def pytest_runtest_logreport(self, report: Any) -> None:
         if hasattr(report, "wasxfail") and not report.failed:
             self.send("test", "XFAIL" if report.skipped else "XPASS", report)
         elif report.failed:
@@ -122,26 +112,22 @@ class PytestPlugin:
         elif report.skipped or (report.passed and report.when == "call"):
             self.send("test", report.outcome.upper(), report)
 
-    def pytest_sessionfinish(self):
-        # type: () -> None
+    def pytest_sessionfinish(self) -> None:
         terminal = self.config.pluginmanager.getplugin("terminalreporter")
         if not hasattr(self.config, "workerinput"):
             send("finish", getattr(terminal, "reportchars", ""))
 
-    def send(self, kind, status, report):
-        # type: (str, str, Any) -> None
+    def send(self, kind: str, status: str, report: Any) -> None:
         crash = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
         reason = getattr(report, "wasxfail", "") or crash.partition("\n")[0]
         if not hasattr(self.config, "workerinput"):
             send(kind, status, self.config.cwd_relative_nodeid(report.nodeid), reason)
 
 
-def watch_pytest(module):
-    # type: (Any) -> None
+def watch_pytest(module: Any) -> None:
     stock = module.get_config
 
-    def get_config(*args, **kwargs):
-        # type: (*Any, **Any) -> Any
+    def get_config(*args: Any, **kwargs: Any) -> Any:
         config = stock(*args, **kwargs)
         if not running:
             if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -152,12 +138,10 @@ def watch_pytest(module):
     module.get_config = get_config
 
 
-def before(owner, name, note):
-    # type: (Any, str, Any) -> None
+def before(owner: Any, name: str, note: Any) -> None:
     stock = getattr(owner, name)
 
-    def method(self, *args, **kwargs):
-        # type: (Any, *Any, **Any) -> Any
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if running in ([], [self]):
             note(self, *args)
         return stock(self, *args, **kwargs)
@@ -165,16 +149,13 @@ def before(owner, name, note):
     setattr(owner, name, method)
 
 
-def watch_unittest(module):
-    # type: (Any) -> None
-    def start(result, test=None):
-        # type: (Any, Any) -> None
+def watch_unittest(module: Any) -> None:
+    def start(result: Any, test: Any = None) -> None:
         running[:] = [result]
         leave_children_alone()
         plant_case(result, test)
 
-    def note(status, test):
-        # type: (str, Any) -> None
+    def note(status: str, test: Any) -> None:
         kind = type(test)
         file = getattr(sys.modules.get(kind.__module__), "__file__", None) or kind.__module__
         name = "::".join(filter(None, [file, kind.__name__, getattr(test, "_testMethodName", "")]))
@@ -182,8 +163,7 @@ def watch_unittest(module):
         send("start", "unittest")
         send("unloaded" if is_unloaded else "test", status, name, test.shortDescription() or test)
 
-    def note_part(result, test, part, error):
-        # type: (Any, Any, Any, Any) -> None
+    def note_part(result: Any, test: Any, part: Any, error: Any) -> None:
         if error:
             note("SUBFAILED", test)
 
@@ -195,23 +175,19 @@ def watch_unittest(module):
         before(module.TestResult, "add" + name, noting(note, status))
 
 
-def watch_suites(module):
-    # type: (Any) -> None
+def watch_suites(module: Any) -> None:
     if IS_PLANTED:  # a runner may fork, and run a suite where no result that we watch is told of it
         before(module.BaseTestSuite, "addTest", plant_case)
 
 
-def noting(note, status):
-    # type: (Any, str) -> Any
+def noting(note: Any, status: str) -> Any:
     return lambda runner, *args: note(status, args[0] if args else runner)
 
 
-def watch_sympy(module):
-    # type: (Any) -> None
+def watch_sympy(module: Any) -> None:
     current = [""]
 
-    def enter(_, function):
-        # type: (Any, Any) -> None
+    def enter(_: Any, function: Any) -> None:
         current[0] = function.__name__
         if IS_PLANTED:
             plant(function)
@@ -235,14 +211,12 @@ WATCHERS = {
 }
 
 
-def is_added(spec):
-    # type: (Any) -> bool
+def is_added(spec: Any) -> bool:
     folder, _, name = (getattr(spec, "origin", None) or "").rpartition("/")
     return name.partition(".")[0] in added_names and _realpath(folder) + "/" + name in added
 
 
-def find_spec(_, name, path=None, target=None):
-    # type: (Any, str, Any, Any) -> Any
+def find_spec(_: Any, name: str, path: Any = None, target: Any = None) -> Any:
     spec = stock_find_spec(name, path, target)
     if path is None and is_added(spec):
         others = (stock_find_spec(name, [entry], target) for entry in sys.path)
@@ -250,8 +224,7 @@ def find_spec(_, name, path=None, target=None):
     if spec and name in WATCHERS:
         execute = spec.loader.exec_module
 
-        def exec_module(module):
-            # type: (Any) -> None
+        def exec_module(module: Any) -> None:
             execute(module)
             WATCHERS[name](module)
 
