@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from harness import megatron_shims
+from harness import experts, megatron_shims
 
 NO_FUSIONS = dict.fromkeys(
     (
@@ -23,25 +23,32 @@ NO_FUSIONS = dict.fromkeys(
         "cross_entropy_loss_fusion",
         "gradient_accumulation_fusion",
         "masked_softmax_fusion",
+        "moe_grouped_gemm",
+        "moe_permute_fusion",
         "persist_layer_norm",
     ),
     False,
 )
+RECOMPUTE_ONE_LAYER = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 1}
 
 
-def megatron_engine(model, loader, tp=1, sp=False, pp=1, cp=1, **_):
+def megatron_engine(model, loader, tp=1, sp=False, pp=1, cp=1, ep=1, routes=False, recompute=False, **_):
     from verl.trainer.config import CheckpointConfig
-    from verl.workers.config import McoreEngineConfig, McoreOptimizerConfig
+    from verl.workers.config import EngineRouterReplayConfig, McoreEngineConfig, McoreOptimizerConfig
     from verl.workers.engine.megatron import MegatronEngineWithLMHead
 
+    overrides = NO_FUSIONS | (RECOMPUTE_ONE_LAYER if recompute else {})
     config = McoreEngineConfig(
         tensor_model_parallel_size=tp,
         pipeline_model_parallel_size=pp,
         context_parallel_size=cp,
+        expert_model_parallel_size=ep,
+        expert_tensor_parallel_size=1 if ep > 1 else None,
+        router_replay=EngineRouterReplayConfig(mode="R3" if routes else "disabled"),
         sequence_parallel=sp,
         use_distributed_optimizer=False,  # so that every rank ends with whole gradients
         vanilla_mbridge=loader == "mbridge",
-        override_transformer_config={**NO_FUSIONS, "sequence_parallel": sp, "use_cpu_initialization": True},
+        override_transformer_config={**overrides, "sequence_parallel": sp, "use_cpu_initialization": True},
     )
     object.__setattr__(config, "dtype", "float32")
     optimizer = McoreOptimizerConfig(lr=1e-6, total_training_steps=1)
@@ -98,12 +105,16 @@ def run_rank(folder, name, layout, rank, job):
     store = torch.distributed.FileStore(str(folder / f"{name}.store"), layout["ranks"])
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=layout["ranks"])
     build, read_gradients = (fsdp_engine, fsdp_gradients) if name == "fsdp2" else (megatron_engine, megatron_gradients)
-    model = HFModelConfig(path=job["model"], override_config={"attn_implementation": "sdpa"})
+    model = HFModelConfig(
+        path=job["moe" if "ep" in layout else "model"], override_config={"attn_implementation": "sdpa"}
+    )
     engine = build(model, loader=job["loader"], **layout)
     engine.initialize()
     results = {}
     for case, (actor, cells, settings) in job["cases"].items():
         rows = cells[engine.get_data_parallel_rank()] if engine.get_data_parallel_size() > 1 else cells[0] + cells[1]
+        if layout.get("routes"):
+            rows, settings = list(map(experts.with_routes, rows)), {**settings, "enable_routing_replay": True}
         data = as_batch(rows, {**settings, "use_remove_padding": name != "fsdp2", "temperature": 1.0})
         loss_fn = partial(wrapped_loss, partial(ppo_loss, config=omega_conf_to_dataclass(actor)), ClipRule(actor))
         with engine.train_mode():
@@ -134,7 +145,7 @@ def main(folder):
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     torch.set_num_threads(1)
     import verl.workers.engine.megatron.transformer_impl as megatron
-    from transformers import Qwen3ForCausalLM  # noqa: F401
+    from transformers import Qwen3ForCausalLM, Qwen3MoeForCausalLM  # noqa: F401
 
     job = torch.load(folder / "job.pt", weights_only=False)
     run_layout(folder, "fsdp2", job)  # it needs no shims
@@ -142,6 +153,7 @@ def main(folder):
     {"Megatron-Bridge": megatron_shims.adapt_megatron_bridge, "mbridge": megatron_shims.adapt_mbridge}[job["loader"]]()
     megatron_shims.replace_cuda()
     megatron_shims.replace_kernels()
+    megatron_shims.replace_generators()
     megatron.set_random_seed = lambda seed: None  # it seeds CUDA; there is no dropout, and the weights are loaded
     for name in job["layouts"].keys() - {"fsdp2"}:
         run_layout(folder, name, job)

@@ -23,7 +23,7 @@ def _on_cpu(factory):
 
 class _Stream:
     def __getattr__(self, name):
-        return lambda *args, **kwargs: None
+        return lambda *args, **kwargs: self
 
 
 def replace_cuda():
@@ -70,10 +70,20 @@ class PackedAttention(torch.nn.Module):
         return torch.cat(outputs)
 
 
+def with_grouped_names(experts):
+    """Megatron's own plain experts, with their weights under the names of Transformer Engine's grouped ones."""
+    each_expert = experts._modules.pop("local_experts")
+    vars(experts)["local_experts"] = each_expert
+    for name in ("linear_fc1", "linear_fc2"):
+        weights = {f"weight{index}": getattr(expert, name).weight for index, expert in enumerate(each_expert)}
+        experts.add_module(name, torch.nn.ParameterDict(weights))
+
+
 def layer_spec(provider, *_, **__):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
-    spec = get_gpt_layer_local_spec(qk_layernorm=True, normalization="RMSNorm")
+    experts = getattr(provider, "config", provider).num_moe_experts
+    spec = get_gpt_layer_local_spec(num_experts=experts, qk_layernorm=True, normalization="RMSNorm")
     layer, attention = spec.submodules, spec.submodules.self_attention.submodules
     layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
     attention.q_layernorm = attention.k_layernorm = RMSNorm if getattr(provider, "qk_layernorm", True) else None
@@ -84,7 +94,12 @@ def layer_spec(provider, *_, **__):
 def replace_kernels():
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer import transformer_block
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
+    def on_the_host(tensor, as_numpy=False, **_):
+        return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+    moe_utils.te_general_gemm, token_dispatcher.maybe_move_tensor_to_cpu = None, on_the_host
     random.CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
     transformer_block.LayerNormImpl = RMSNorm
 
@@ -141,6 +156,8 @@ def adapt_megatron_bridge():
 def adapt_mbridge():
     from mbridge.core.util import ModelType
     from mbridge.models.qwen3 import Qwen3Bridge
+    from mbridge.models.qwen3moe import Qwen3MoEBridge
+    from megatron.core.transformer.moe.experts import SequentialMLP
 
     if not hasattr(ModelType, "encoder_and_decoder"):
         ModelType.encoder_and_decoder = None  # mbridge asks for it; megatron-core 0.18 has dropped it
@@ -148,8 +165,16 @@ def adapt_mbridge():
     def hugging_face_names(bridge, name):
         """Transformer Engine fuses these two norms into the next layer, and the bridge knows only its names."""
         name = name.replace("input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight")
-        return fused_names(bridge, name.replace("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight"))
+        if not bridge.config.num_moe_experts:
+            name = name.replace("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight")
+        return fused_names(bridge, name)
 
-    fused_names = Qwen3Bridge._weight_name_mapping_mcore_to_hf
-    Qwen3Bridge._get_transformer_layer_spec = layer_spec
-    Qwen3Bridge._weight_name_mapping_mcore_to_hf = hugging_face_names
+    def build_experts(experts, *args, **kwargs):
+        plain_experts(experts, *args, **kwargs)
+        with_grouped_names(experts)
+
+    fused_names, plain_experts = Qwen3Bridge._weight_name_mapping_mcore_to_hf, SequentialMLP.__init__
+    SequentialMLP.__init__ = build_experts
+    for bridge in (Qwen3Bridge, Qwen3MoEBridge):
+        bridge._get_transformer_layer_spec = layer_spec
+        bridge._weight_name_mapping_mcore_to_hf = hugging_face_names

@@ -1,5 +1,7 @@
 """The loss mask in verl's Megatron engine, on a mini-batch that our own workers built in the real trainer."""
 
+import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -9,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import reference
+from harness import experts, reference
 from harness.engines import gradient_error
 from harness.lab import HERE
 from harness.records import identity, is_padding
@@ -23,6 +25,10 @@ LAYOUTS = {
     "cp2": dict(ranks=2, cp=2),
     "dp2": dict(ranks=2),
     "tp2_sp_pp2_cp2": dict(ranks=8, tp=2, sp=True, pp=2, cp=2),
+    # A mixture of experts. With `routes`, the rows bring the experts that the rollout server chose (verl's R3).
+    "ep2": dict(ranks=2, ep=2),
+    "ep2_routes": dict(ranks=2, ep=2, routes=True),
+    "tp2_sp_ep2_routes_recomputed": dict(ranks=2, tp=2, sp=True, ep=2, routes=True, recompute=True),
     "fsdp2": dict(ranks=2),
 }
 DRAWS = 3
@@ -88,12 +94,14 @@ def with_shifted_mask(row):
 
 @pytest.fixture(scope="module")
 def outcome(runs, tmp_path_factory):
-    """(the reference's results by case, the engine's results for a layout)"""
+    """(the reference's result for a layout and a case, the engine's results for a layout)"""
     if not (find_spec("megatron") or LIBRARIES.exists()):
         pytest.skip("megatron-core is not installed: see docs/development.md")
     run, folder = runs.two_ranks, tmp_path_factory.mktemp("engines")
     cells, weights = mixed_mini_batch(run)
     model = two_layer_model(run, weights, folder / "model")
+    moe = experts.mixture_like(model, folder / "moe")
+    AutoTokenizer.from_pretrained(run.model).save_pretrained(folder / "moe")
     real = [row for rows in cells for row in rows if not is_padding(row)]
     token_mean, seq_mean = run.config.actor_rollout_ref.actor, run.config.copy().actor_rollout_ref.actor
     seq_mean.loss_agg_mode = "seq-mean-token-mean"
@@ -118,7 +126,8 @@ def outcome(runs, tmp_path_factory):
         for draw, (kept, settings) in enumerate(every_draw(whole, ranks=2, count=DRAWS)):
             kept = [[row or padding for row in rows] for rows in kept]
             cases[mode, draw] = case(actor, {**dynamic, "max_token_len_per_gpu": 48, **settings}, cells=kept)
-    job = {"model": str(folder / "model"), "loader": LOADER, "cases": cases, "layouts": LAYOUTS}
+    job = {"model": str(folder / "model"), "moe": str(folder / "moe")}
+    job |= {"loader": LOADER, "cases": cases, "layouts": LAYOUTS}
     torch.save(job, folder / "job.pt")
     paths = [HERE.parent, HERE.parent.parent, HERE.parent.parent / "scripts", LIBRARIES]
     log = subprocess.run(
@@ -139,23 +148,32 @@ def outcome(runs, tmp_path_factory):
         assert (folder / f"{layout}.pt").exists(), f"{folder}/log:\n{log[-3000:]}"
         return torch.load(folder / f"{layout}.pt")
 
-    return {
-        name: reference.loss_and_gradients(model, rows, live_tokens, actor, (len(rows), None))
-        for name, (actor, rows) in inputs.items()
-    }, results
+    @functools.cache
+    def expected(has_experts, has_routes, case):
+        (actor, rows), policy = inputs[case], moe if has_experts else model
+        with experts.replaying_routes(moe) if has_routes else contextlib.nullcontext():
+            loss, gradients = reference.loss_and_gradients(policy, rows, live_tokens, actor, (len(rows), None))
+        return loss, experts.by_expert(gradients)
+
+    return lambda layout, case: expected("ep" in LAYOUTS[layout], "routes" in LAYOUTS[layout], case), results
 
 
 @pytest.mark.parametrize("case", ["token_mean", "seq_mean"])
 def test_loss_and_gradients_match_a_single_process_reference(outcome, layout, case):
-    (expected_loss, expected), (loss, gradients) = outcome[0][case], outcome[1](layout)[case]
+    (expected_loss, expected), (loss, gradients) = outcome[0](layout, case), outcome[1](layout)[case]
     print(f"{layout} {case}: loss {abs(loss - expected_loss):.1e}, gradient {gradient_error(gradients, expected):.1e}")
     assert loss == pytest.approx(expected_loss, abs=1e-5)
     assert gradient_error(gradients, expected) < 1e-5
+    if "ep" in LAYOUTS[layout]:  # theirs are small beside the rest, where an error could hide
+        for part in (".experts.", ".gate."):
+            assert gradient_error(gradients, {name: each for name, each in expected.items() if part in name}) < 1e-4
+    if "routes" in LAYOUTS[layout]:
+        assert gradient_error(gradients, outcome[0]("ep2", case)[1]) > 1e-2, "the router would have chosen these anyway"
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_averaged_over_its_draws_a_thinned_update_matches_the_unthinned_reference(outcome, layout, mode):
-    (expected_loss, expected), results = outcome[0][mode], outcome[1](layout)
+    (expected_loss, expected), results = outcome[0](layout, mode), outcome[1](layout)
     losses, draws = zip(*(results[mode, draw] for draw in range(DRAWS)), strict=True)
     mean = {name: sum(each[name] for each in draws) / DRAWS for name in expected}
     print(f"{layout} thinned {mode}: gradient {gradient_error(mean, expected):.1e}")
@@ -169,6 +187,6 @@ def test_junk_under_the_mask_changes_nothing(outcome, layout):
 
 
 def test_a_mask_shifted_by_one_fails(outcome, layout):
-    error = gradient_error(outcome[1](layout)["shifted"][1], outcome[0]["token_mean"][1])
+    error = gradient_error(outcome[1](layout)["shifted"][1], outcome[0](layout, "token_mean")[1])
     print(f"{layout} shifted: gradient {error:.1e}")
     assert error > 1e-3
