@@ -3,12 +3,12 @@
 A job under Slurm can seldom make control groups, so these limits are polled, and a command may overshoot them briefly.
 """
 
-import glob
 import os
 import signal
 import subprocess
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -29,14 +29,37 @@ _GRACE_SECONDS = 10
 _RETRIES = 2
 
 
-def _processes_below(root: int) -> list[int]:
-    """From the kernel's lists of children. psutil would read every process, and a node has thousands."""
-    found = [root]
-    for pid in found:
-        for listing in glob.glob(f"/proc/{pid}/task/*/children"):
-            with suppress(OSError):  # it has just ended
-                found += map(int, Path(listing).read_text().split())
-    return found[1:]
+class _ProcessTable:
+    """One table for all commands, which reads only the processes that are new. A node has thousands."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._parents: dict[int, int] = {}
+        self._children: dict[int, list[int]] = {}
+        self._read_at = 0.0
+
+    def below(self, root: int) -> list[int]:
+        with self._lock:
+            if time.monotonic() - self._read_at > _POLL_SECONDS / 2:
+                self._read()
+            found = list(self._children.get(root, ()))
+            for pid in found:
+                found += self._children.get(pid, ())
+            return found
+
+    def _read(self) -> None:
+        is_recent = time.monotonic() - self._read_at < 20 * _POLL_SECONDS  # or an id may have been used again
+        known, pids = self._parents if is_recent else {}, set(psutil.pids())
+        self._parents, self._children = {}, defaultdict(list)
+        for pid in pids:
+            with suppress(psutil.Error):
+                parent = known[pid] if known.get(pid) in pids else psutil.Process(pid).ppid()
+                self._parents[pid] = parent
+                self._children[parent].append(pid)
+        self._read_at = time.monotonic()
+
+
+_processes = _ProcessTable()
 
 
 def _memory(pids: Sequence[int], is_exact: bool) -> int:
@@ -106,8 +129,6 @@ def run_limited(
 
     If this process dies, the command is killed, and the shell code ``if_orphaned`` is run.
     """
-    if not os.path.exists("/proc/thread-self/children"):
-        raise SandboxError("A sandbox's limits can't be watched, because this kernel lacks CONFIG_PROC_CHILDREN.")
     start, oom_kills, (reading, writing) = time.monotonic(), cgroup.oom_kills(), os.pipe()
     limits = [str(seconds), str(half_bytes), str(reading), if_orphaned]
     with open(reading), open(writing, "w"), open(stdin, "rb") as file:
@@ -139,7 +160,7 @@ def _wait(process: subprocess.Popen, deadline: float, watch: Watch | None) -> tu
     while True:
         with suppress(subprocess.TimeoutExpired):
             return process.communicate(timeout=_POLL_SECONDS)[0], killed
-        pids = _processes_below(process.pid)
+        pids = _processes.below(process.pid)
         if interrupted.is_set():
             killed = "by an interrupt"
         elif watch and not killed:

@@ -72,11 +72,14 @@ def _remove_from_docker(name: str) -> None:
 def sweep(parent: str) -> None:
     """Remove the folders of this user's dead processes."""
     for folder in Path(parent).glob(f"{PREFIX}*"):
-        with suppress(OSError):  # it is another host's, or another process has just removed it
+        with suppress(OSError):  # it is locked, or another process has just removed it
             if folder.is_symlink() or folder.stat().st_uid != os.getuid():
                 continue
-            has_lock = any(folder.glob("lock-*"))
-            if not (is_in_use(folder) if has_lock else _idle_seconds(folder) <= _UNLOCKED_SECONDS):
+            if (folder / _lock_name()).exists():
+                with open(folder / _lock_name(), "r+") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _remove(folder)
+            elif not any(folder.glob("lock-*")) and _idle_seconds(folder) > _UNLOCKED_SECONDS:  # of earlier releases
                 _remove(folder)
 
 
