@@ -1,14 +1,8 @@
 # Qwen3-14B on math: 4 nodes of 8 x 80 GB. Megatron TP4 PP1 CP1 DP8; vLLM TP2.
-# Estimated GB for each GPU, not measured. docs/cluster.md explains the terms.
-#   weights and gradients  6 B x 14.8e9 / 4                       22.2
-#   optimizer              12 B x 14.8e9 / 32                      5.6
-#   activations            2 B x 40 x 5120 x 18432 tokens / 4      1.9
-#   logits                 10 B x 151936 x 18432 tokens / 4        7.0
-#   training, in all                                              36.6
-#   generation             2 B x 14.8e9 / 2 in weights            14.8, and 41 for KV cache
+# `verl-ext check` estimates its memory.
 defaults:
   - ppo_trainer
-  - ext: auto
+  - ext: ${verl_ext_default:auto} # choose another with ext=fast, say
   - common: papers
   - task: math
   - layout: megatron

@@ -1,14 +1,8 @@
 # Qwen3-32B on math: 8 nodes of 8 x 80 GB. Megatron TP8 PP2 CP1 DP4; vLLM TP4.
-# Estimated GB for each GPU, not measured. docs/cluster.md explains the terms.
-#   weights and gradients  6 B x 32.8e9 / 16                      12.3
-#   optimizer              12 B x 32.8e9 / 64                      6.1
-#   activations            2 B x 64 x 5120 x 18432 tokens / 8      1.5
-#   logits                 10 B x 151936 x 18432 tokens / 8        3.5
-#   training, in all                                              23.5
-#   generation             2 B x 32.8e9 / 4 in weights            16.4, and 40 for KV cache
+# `verl-ext check` estimates its memory.
 defaults:
   - ppo_trainer
-  - ext: auto
+  - ext: ${verl_ext_default:auto} # choose another with ext=fast, say
   - common: papers
   - task: math
   - layout: megatron

@@ -1,14 +1,8 @@
 # Qwen3-32B on software tasks: 8 nodes of 8 x 80 GB. Megatron TP8 PP2 CP4 DP1; vLLM TP4.
-# Estimated GB for each GPU, not measured. docs/cluster.md explains the terms.
-#   weights and gradients  6 B x 32.8e9 / 16                      12.3
-#   optimizer              12 B x 32.8e9 / 64                      6.1
-#   activations            2 B x 64 x 5120 x 18432 tokens / 8      1.5
-#   logits                 10 B x 151936 x 18432 tokens / 8        3.5
-#   training, in all                                              23.5
-#   generation             2 B x 32.8e9 / 4 in weights            16.4, and 40 for KV cache
+# `verl-ext check` estimates its memory.
 defaults:
   - ppo_trainer
-  - ext: auto
+  - ext: ${verl_ext_default:auto} # choose another with ext=fast, say
   - common: papers
   - task: swe
   - layout: megatron
@@ -28,9 +22,8 @@ actor_rollout_ref:
     path: Qwen/Qwen3-32B
     # The model's config allows 40,960 positions, and verl refuses more. This lifts the limit without rescaling RoPE.
     override_config:
-      max_position_embeddings: 69632
+      max_position_embeddings: ${verl_ext_max:40960,${longest_row}}
   rollout:
-    max_model_len: 69632
     # vLLM reads the model's config.json for itself, and never sees override_config. These replace verl's own
     # hf_overrides, which it needs only for a quantized rollout.
     engine_kwargs:

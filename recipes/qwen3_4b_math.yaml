@@ -1,14 +1,8 @@
 # Qwen3-4B on math: 1 node of 8 x 80 GB. Megatron TP2 PP1 CP1 DP4; vLLM TP1.
-# Estimated GB for each GPU, not measured. docs/cluster.md explains the terms.
-#   weights and gradients  6 B x 4.0e9 / 2                        12.0
-#   optimizer              12 B x 4.0e9 / 8                        6.0
-#   activations            2 B x 36 x 2560 x 18432 tokens / 2      1.7
-#   logits                 10 B x 151936 x 18432 tokens / 2       14.0
-#   training, in all                                              33.7
-#   generation             2 B x 4.0e9 / 1 in weights              8.0, and 48 for KV cache
+# `verl-ext check` estimates its memory.
 defaults:
   - ppo_trainer
-  - ext: auto
+  - ext: ${verl_ext_default:auto} # choose another with ext=fast, say
   - common: papers
   - task: math
   - layout: megatron

@@ -4,6 +4,8 @@
 seed: 0 # every seed of the run, here and in the layouts
 run_dir:
   seed0: ${recipe}-${ext.name} # any other seed adds -seed1, -seed2 and so on
+# The token budgets follow the longest row. The rollout server's context is all of the model's positions.
+longest_row: ${verl_ext_sum:${data.max_prompt_length},${data.max_response_length}}
 
 ext:
   seed: ${seed}
@@ -21,6 +23,8 @@ actor_rollout_ref:
       lr: 1e-6
     clip_ratio_high: 0.28
     use_dynamic_bsz: true
+    # For each rank of a context-parallel group. The passes for old and reference log-probs take this too.
+    ppo_max_token_len_per_gpu: ${verl_ext_max:18432,${verl_ext_split:${longest_row},${parallel.context}}}
     data_loader_seed: ${seed}
   rollout:
     name: vllm

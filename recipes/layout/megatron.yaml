@@ -4,12 +4,18 @@ defaults:
   - override /model_engine: megatron
   - _self_
 
+parallel:
+  expert: 1 # the GPUs over which a layer's experts are dealt out
+  expert_tensor: null # the GPUs that split one expert; null takes parallel.tensor
+
 actor_rollout_ref:
   actor:
     megatron:
       tensor_model_parallel_size: ${parallel.tensor}
       pipeline_model_parallel_size: ${parallel.pipeline}
       context_parallel_size: ${parallel.context}
+      expert_model_parallel_size: ${parallel.expert}
+      expert_tensor_parallel_size: ${parallel.expert_tensor}
       seed: ${seed} # the reference model takes this too
       param_offload: true
       optimizer_offload: true

@@ -17,9 +17,7 @@ reward:
 actor_rollout_ref:
   actor:
     ppo_mini_batch_size: 32
-    ppo_max_token_len_per_gpu: 18432
   rollout:
-    max_model_len: 18432
     val_kwargs:
       n: 16
 

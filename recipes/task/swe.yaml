@@ -14,9 +14,7 @@ data:
 actor_rollout_ref:
   actor:
     ppo_mini_batch_size: 64
-    ppo_max_token_len_per_gpu: 18432 # for each rank of a context-parallel group
   rollout:
-    max_model_len: 36864
     agent:
       num_workers: 32
     multi_turn:

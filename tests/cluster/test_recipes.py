@@ -1,6 +1,8 @@
 """Every recipe composes over verl's real config, and passes ``verl-ext check``."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -12,11 +14,14 @@ from omegaconf import OmegaConf
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import ExtConfig, parse_config
 from verl_ext.core.auto import Auto
+from verl_ext.plugin.checks import preflight
 from verl_ext.plugin.compose import compose
 from verl_ext.plugin.settings import RESOLVER, read_ext
 
 FOLDER = checking.RECIPES
 RECIPES = sorted(path.stem for path in FOLDER.glob("*.yaml"))
+MOE = "qwen3_30b_a3b_math"
+ARITHMETIC = {"verl_ext_sum", "verl_ext_max", "verl_ext_split"}
 MEGATRON = "actor_rollout_ref.actor.megatron"
 
 
@@ -127,13 +132,15 @@ def test_the_trainer_gets_what_other_servers_leave_of_an_allocation(overrides, e
     assert (trainer.nnodes, trainer.n_gpus_per_node) == expected
 
 
-def test_what_main_ppo_sends_to_ray_needs_none_of_the_launching_processs_resolvers(monkeypatch):
+def test_what_main_ppo_sends_to_ray_needs_only_the_resolvers_of_the_entry_point(monkeypatch):
     from verl.trainer import main_ppo
 
     sent = []
     monkeypatch.setattr(main_ppo, "run_ppo", lambda config, **_: sent.append(OmegaConf.to_yaml(config)))
     main_ppo.main(config_of(*ALLOCATION, "layout=fsdp", "seed=1"))
-    assert set(re.findall(r"\$\{(verl_ext\w+)", sent[0])) == {RESOLVER}
+    assert set(re.findall(r"\$\{(verl_ext\w+)", sent[0])) == {RESOLVER, *ARITHMETIC}
+    program = "import sys, verl_ext.plugin.entry, omegaconf as o; o.OmegaConf.resolve(o.OmegaConf.load(sys.stdin))"
+    subprocess.run([sys.executable, "-c", program], input=sent[0], text=True, check=True)
 
 
 @pytest.mark.parametrize(("arm", "overrides"), [("thin", "ext=thin"), ("auto_50", "ext.auto.generation_share=0.5")])
@@ -147,6 +154,56 @@ def test_a_tuned_choice_is_the_benchmarks_arm_of_that_name(check, arm, overrides
 def test_the_manual_names_the_model_that_a_recipe_loads(recipe):
     model = yaml.safe_load((FOLDER / f"{recipe}.yaml").read_text())["actor_rollout_ref"]["model"]["path"]
     assert f"| `{recipe}` | `{model.removeprefix('Qwen/')}` |" in (FOLDER.parent / "docs" / "cluster.md").read_text()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("length", [4096, 32768])
+def test_one_override_sets_the_length_and_every_budget_follows(check, recipe, length):
+    status, output = check(recipe, override := f"data.max_response_length={length}")
+    assert status == 0, output
+    config = config_of(override, name=recipe)
+    job, row = config.actor_rollout_ref, config.data.max_prompt_length + length
+    budgets = {job.actor.ppo_max_token_len_per_gpu, *(p.log_prob_max_token_len_per_gpu for p in (job.ref, job.rollout))}
+    assert budgets == {max(18432, row // config.parallel.context)}
+    # The base models have 32,768 positions, of which the prompt takes some.
+    assert ("responses can be cut short" in output) == (length == 32768 and job.model.path.endswith("Base"))
+
+
+def test_a_length_that_the_model_cannot_reach_is_refused_with_a_way_that_works(check):
+    longer = ["data.max_response_length=38000", "parallel.context=2"]
+    status, output = check("qwen3_14b_math", *longer)
+    assert status == 1 and "32,768 positions" in output
+    status, output = check("qwen3_14b_math", *longer, *re.findall(r"\+\+\S+=40048", output))
+    assert status == 0 and "cut short" not in output, output
+
+
+def test_the_recipe_that_lifts_the_models_positions_lifts_them_for_any_length():
+    job = config_of("data.max_response_length=81920", name="qwen3_32b_swe").actor_rollout_ref
+    for section in (job.model.override_config, job.rollout.engine_kwargs.vllm.hf_overrides):
+        assert section.max_position_embeddings == 4096 + 81920
+
+
+@pytest.mark.parametrize("choice", ["auto", "replay"])
+def test_a_plus_before_ext_is_answered_with_the_remedy(check, choice):
+    status, output = check("qwen3_14b_math", f"+ext={choice}")
+    assert status == 1 and f"Leave the plus out: ext={choice}" in output
+
+
+def test_stock_main_ppo_says_so_too(monkeypatch):
+    from verl.trainer import main_ppo
+
+    monkeypatch.setattr(sys, "argv", ["main_ppo", *checking.recipe("qwen3_14b_math"), "+ext=auto", "--cfg=job"])
+    with pytest.raises(SystemExit, match="Leave the plus out: ext=auto"):
+        main_ppo.main()
+
+
+def test_experts_are_dealt_out_by_one_key_and_auto_leaves_rows_out_unless_the_router_has_a_loss():
+    config = config_of("parallel.expert=16", name=MOE)
+    for part in (config.actor_rollout_ref.actor, config.actor_rollout_ref.ref):
+        assert (part.megatron.expert_model_parallel_size, part.megatron.expert_tensor_parallel_size) == (16, 1)
+    assert preflight.check(config) == preflight.check(config_of()) and preflight.check(config).skip_zero_advantage
+    balancing = f"+{MEGATRON}.override_transformer_config.moe_router_load_balancing_type=aux_loss"
+    assert not preflight.check(config_of(balancing, name=MOE)).leaves_rows_out
 
 
 def test_a_hand_worked_step(check):

@@ -10,7 +10,7 @@ pytest.importorskip("vllm", reason="runs under scripts/cluster_versions.sh")
 
 from harness.episodes import TOKENIZER
 from hydra import compose, initialize_config_dir
-from transformers import Qwen3Config
+from transformers import Qwen3Config, Qwen3MoeConfig
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
@@ -23,6 +23,7 @@ MODELS = {
     "Qwen/Qwen3-8B-Base": (36, 4096, 12288, 32, 32768),
     "Qwen/Qwen3-14B-Base": (40, 5120, 17408, 40, 32768),
     "Qwen/Qwen3-14B": (40, 5120, 17408, 40, 40960),
+    "Qwen/Qwen3-30B-A3B-Base": (48, 2048, 6144, 32, 32768),
     "Qwen/Qwen3-32B": (64, 5120, 25600, 64, 40960),
 }
 
@@ -49,10 +50,11 @@ def launch(tmp_path, monkeypatch):
         with initialize_config_dir(str(FOLDER), version_base=None):
             config = compose(recipe, ["hydra.searchpath=[pkg://verl.trainer.config]", *overrides])
         model = config.actor_rollout_ref.model
-        Qwen3Config(
+        is_moe = config.parallel.expert > 1
+        (Qwen3MoeConfig if is_moe else Qwen3Config)(
             **dict(zip(SIZES, MODELS[model.path], strict=True)),
-            architectures=["Qwen3ForCausalLM"],
-            num_key_value_heads=8,
+            architectures=["Qwen3MoeForCausalLM" if is_moe else "Qwen3ForCausalLM"],
+            num_key_value_heads=4 if is_moe else 8,
             rope_parameters={"rope_type": "default", "rope_theta": 1e6},
             dtype="bfloat16",
         ).save_pretrained(tmp_path)

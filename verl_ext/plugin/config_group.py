@@ -1,4 +1,4 @@
-"""The Hydra group behind ``+ext=``, the checks that it brings, and the launcher's resolver."""
+"""The Hydra group behind ``+ext=``, the checks that it brings, and the resolvers of the launcher and the recipes."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import AUTO
 from verl_ext.errors import ExtError
-from verl_ext.plugin.settings import RESOLVER
+from verl_ext.plugin.settings import RESOLVER, register_arithmetic
 
 
 def trainer_share(nodes: int, gpus_per_node: int | None = None, *, _root_: DictConfig) -> int:
@@ -33,7 +33,16 @@ def trainer_share(nodes: int, gpus_per_node: int | None = None, *, _root_: DictC
     return share
 
 
+def default_choice(choice: str, *, _root_: DictConfig) -> str:
+    """A recipe's ``ext``. Hydra asks for it last, with the choices made so far, and would hide an exception's text."""
+    if added := _root_.get("ext"):
+        raise SystemExit(f"verl_ext: a recipe has a choice of ext already. Leave the plus out: ext={added}")
+    return choice
+
+
 def store_group() -> None:
+    register_arithmetic()
+    OmegaConf.register_new_resolver("verl_ext_default", default_choice, replace=True)
     OmegaConf.register_new_resolver("verl_ext_trainer_share", trainer_share, replace=True)
     for choice in CHOICES:
         ext = configure(choice)

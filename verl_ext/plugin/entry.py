@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from wrapt import when_imported
 
 from verl_ext import __version__
-from verl_ext.plugin.settings import RESOLVER, is_requested
+from verl_ext.plugin.settings import RESOLVER, is_requested, register_arithmetic
 from verl_ext.plugin.workers import AGENT_NAME
 from verl_ext.plugin.workers.generation import telling_generation
 from verl_ext.plugin.workers.grades import noting_grades
@@ -44,3 +44,4 @@ def _extend_reward_workers(module: ModuleType) -> None:
 
 
 OmegaConf.register_new_resolver(RESOLVER, lambda: __version__, replace=True)
+register_arithmetic()

@@ -14,6 +14,13 @@ RECORDS_VARIABLE = "VERL_EXT_EVAL_RECORDS"
 """Names the file in which a run writes down each validation problem's outcome, for ``verl-ext eval``."""
 
 
+def register_arithmetic() -> None:
+    """For the recipes, whose values are resolved both where a job is launched and in Ray's processes."""
+    OmegaConf.register_new_resolver("verl_ext_sum", lambda *counts: sum(counts), replace=True)
+    OmegaConf.register_new_resolver("verl_ext_max", lambda *counts: max(counts), replace=True)
+    OmegaConf.register_new_resolver("verl_ext_split", lambda count, parts: -(-count // parts), replace=True)
+
+
 def is_requested(config: DictConfig) -> bool:
     """Whether the job's config speaks to this plugin, rightly or wrongly."""
     section = config.get("ext")

@@ -26,9 +26,15 @@ def length_findings(config: DictConfig, model: ModelSizes) -> Iterator[Finding]:
     row = f"a prompt of {rollout.prompt_length:,} and a response of {rollout.response_length:,} tokens"
     context = rollout.max_model_len or model.positions
     if context and context < longest:
-        limit = f"{_ROLLOUT}.max_model_len={context}" if rollout.max_model_len else f"The model's {POSITIONS}={context}"
-        yield Caution(
-            f"{limit} is less than {row}, so responses can be cut short. Raise it, or lower data.max_response_length."
+        kind: type[Caution | Refusal] = Caution
+        limit, remedy = f"{_ROLLOUT}.max_model_len={context}", "raise it"
+        if not rollout.max_model_len:
+            limit = f"The model's context of {context:,} positions"
+            keys = [f"{_MODEL}.override_config", *([_HF_OVERRIDES] if rollout.name == "vllm" else [])]
+            remedy = "go past them without rescaling RoPE: " + " ".join(f"++{k}.{POSITIONS}={longest}" for k in keys)
+            kind = Refusal if context < rollout.response_length else Caution
+        yield kind(
+            f"{limit} is less than {row}, so responses can be cut short. Lower data.max_response_length, or {remedy}"
         )
         longest, row = context, f"a row that fills the context of {context:,} tokens"
     if config.actor_rollout_ref.actor.use_dynamic_bsz != rollout.log_prob_use_dynamic_bsz:
