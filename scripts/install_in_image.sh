@@ -4,7 +4,7 @@ set -euo pipefail
 
 python=${PYTHON:-python3}
 scripts=$(dirname "$0")
-held='torch.*|triton|vllm.*|megatron.*|transformer.engine.*|flash.*|apex|ray'
+held='verl|torch.*|triton|vllm.*|megatron.*|transformer.engine.*|flash.*|apex|ray'
 # The base's are newer than torch allows, so pip finds no solution that keeps them. They are put back afterwards.
 restored='nvidia.(nccl|cudnn).cu[0-9]+'
 
@@ -24,6 +24,9 @@ wanted=('numpy>=2,<2.4' transformers==5.9.0 nvidia-modelopt==0.44.0)
 wanted+=('accelerate>=1.13')
 # The base's steps pass through the newest transformers, which may leave a `kernels` that 5.9.0 fails to import.
 [[ -z $(installed kernels) ]] || wanted+=('transformers[kernels]==5.9.0')
+wanted+=(verl==0.9.1 TransferQueue==0.1.11)
+# A base that has a verl is a team's own, whose stack needs none of this.
+[[ -z $(installed verl) ]] || wanted=()
 "$python" -m pip install --no-cache-dir --constraint "$work/held" "${wanted[@]}" "$scripts/..[math,swe]"
 if [[ -s $work/restored ]]; then
     "$python" -m pip install --no-cache-dir --no-deps --requirement "$work/restored"

@@ -144,6 +144,10 @@ class ExtConfig(_Section):
         default=False, description="Divide the loss by the whole fresh batch, as stock verl does, whatever is left out."
     )
     audit: bool = Field(default=False, description="Check masks and replayed rows inside the workers, at some cost.")
+    reviewed_seams: list[str] = Field(
+        default=[],
+        description="Methods of your own verl that differ and that you have read, as the refusal gives them.",
+    )
     seed: int = Field(default=0, ge=0, description="Seeds the draws, the thinning and the choice of trajectories.")
     left_to_auto: tuple[str, ...] = Field(default=(), exclude=True)
     """Not a key: the keys whose value was ``auto``. Here they are on, and each step may switch them off."""

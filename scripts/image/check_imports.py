@@ -22,6 +22,7 @@ EVERY_JOB = (
     "verl.workers.engine_workers",
     "verl.workers.engine.fsdp",
     "verl_ext.cli",
+    "verl_ext.plugin.entry",
     "verl_ext.plugin.driver.extension",
     "verl_ext.plugin.workers.agent_loop",
     "verl_ext.plugin.workers.swe_loop",
@@ -72,9 +73,13 @@ def main() -> None:
     with nullcontext() if has_gpu else no_transformer_engine():
         if failed := failures(modules_to_import(has_gpu), has_gpu):
             sys.exit("\n".join(failed))
-        from verl_ext.plugin.checks.preflight import check_installation
+        from verl_ext.errors import ExtError
+        from verl_ext.plugin.checks.seams import SEAMS, check_seams
 
-        check_installation()
+        try:
+            check_seams(SEAMS, reviewed=[])
+        except ExtError as error:  # the base has a team's own verl, and each job is checked for what it uses
+            print(f"Some jobs will be refused with this: {error}")
 
 
 if __name__ == "__main__":

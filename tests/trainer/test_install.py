@@ -77,6 +77,20 @@ def test_init_writes_the_recipes_and_a_launcher_that_runs(source, from_wheel, tm
     assert b"ray start" in subprocess.check_output(["scripts/slurm.sh", "--dry-run"], cwd=folder)
 
 
+def test_pip_leaves_a_teams_own_verl_and_its_stack_alone(from_wheel, tmp_path):
+    theirs = {"verl": "0.10.0.dev0+g1dda039", "TransferQueue": "0.1.9", "torch": "2.9.0", "transformers": "5.5.3"}
+    venv.create(tmp_path)
+    (packages,) = tmp_path.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    for name, version in theirs.items():
+        (info := packages / f"{name}-{version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    (wheel,) = from_wheel.parents[2].glob("*.whl")
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin" / "python", "install", "--quiet", "--no-index"]
+    report = subprocess.check_output([*pip, "--dry-run", "--report=-", f"{wheel}[math]"], env=without_checkout())
+    assert [each["metadata"]["name"] for each in json.loads(report)["install"]] == ["verl-ext"]
+
+
 def test_init_fills_in_what_is_missing_and_keeps_what_the_user_changed(tmp_path, capsys):
     changed, missing = Path("recipes/task/math.yaml"), Path("recipes/task/swe.yaml")
     assert main(["init", str(tmp_path)]) == 0

@@ -1,53 +1,40 @@
 """The parts of verl and TransferQueue that we override, wrap or lean on. A failure names the one that changed.
 
-After an upgrade, read the new code of each method named, mend our side, and paste its new fingerprint here.
+After an upgrade, read the new code of each method named, mend our side, and paste its new fingerprint into
+``verl_ext/plugin/checks/seams.json``. A new seam goes there too, under what uses it; give it any fingerprint at first.
 """
 
 import ast
 import functools
-import hashlib
 import inspect
-import json
-import pkgutil
 import re
-import textwrap
 from pathlib import Path
 
 import pytest
 
 import verl_ext
+from verl_ext.plugin.checks import seams
 from verl_ext.plugin.compose import verl_folder
 
-FINGERPRINTS = json.loads((Path(__file__).parent / "contracts.json").read_text())
+FINGERPRINTS = {name: value for each in seams.SEAMS.values() for name, value in each.items()}
 NOT_VERLS_CODE = {
     *("actor_rollout_wg", "fields", "reward_score", "values"),  # attributes that hold data
     *("PPOTrainer.__new__", "open", "bfloat16", "forward", "log"),  # Python's, torch's and W&B's
 }
 
 
-def fingerprint(name):
-    """Of the code alone: comments, docstrings and layout don't count."""
-    module, _, path = name.partition(":")
-    owner, _, attribute = path.rpartition(".")
-    parent = pkgutil.resolve_name(f"{module}:{owner}")
-    function = getattr(getattr(parent, "__ray_actor_class__", parent), attribute)
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    words = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and ast.get_docstring(node):
-            del node.body[0]
-        if not isinstance(node, ast.Constant) or node.value != "":  # Python versions differ on these in f-strings
-            words += [type(node).__name__, *(repr(value) for _, value in ast.iter_fields(node) if is_atom(value))]
-    return hashlib.sha256(" ".join(words).encode()).hexdigest()[:12]
-
-
-def is_atom(value):
-    return isinstance(value, str | int | float)
-
-
 @pytest.mark.parametrize("name", FINGERPRINTS)
 def test_seam_is_unchanged(name):
-    assert fingerprint(name) == FINGERPRINTS[name], f"{name} has changed"
+    _, function = seams.find(name)
+    assert function, f"{name} has gone"
+    found = seams.fingerprint(function)
+    assert found == FINGERPRINTS[name].split()[0], f"{name} has changed, to {found}"
+
+
+def test_the_tested_releases_are_those_that_a_fresh_machine_gets():
+    constraints = (Path(__file__).parents[2] / "constraints.txt").read_text().splitlines()
+    assert set(seams.TESTED.split()) <= set(constraints)
+    seams.check_seams(seams.SEAMS, reviewed=[])
 
 
 def test_every_override_has_a_contract_in_each_of_verls_trainers():
@@ -120,12 +107,3 @@ def test_a_patch_without_a_contract_is_found(source):
 
 def test_a_method_that_is_assigned_to_is_found():
     assert without_contract("sampler._select_prompt_uids, sampler.count = f, 0") == {"_select_prompt_uids"}
-
-
-def test_a_changed_method_is_noticed(monkeypatch):
-    from verl.trainer.ppo.v1.trainer_base import PPOTrainer
-
-    name = f"{PPOTrainer.__module__}:PPOTrainer._update_actor"
-    monkeypatch.setattr(PPOTrainer, "_update_actor", PPOTrainer._update_critic)
-    with pytest.raises(AssertionError, match="_update_actor has changed"):
-        test_seam_is_unchanged(name)

@@ -90,12 +90,6 @@ def test_every_key_can_be_set_without_a_plus():
     assert check(" ".join(["+ext=both", *overrides])) == check("+ext=none")
 
 
-def test_another_verl_version_is_refused(monkeypatch):
-    monkeypatch.setattr("verl.__version__", "0.9.0")
-    with pytest.raises(ExtError, match=r"found 0\.9\.0.*pip install verl==0\.9\.1"):
-        preflight.check_installation()
-
-
 @pytest.mark.parametrize(
     ("override", "variables", "message"),
     [

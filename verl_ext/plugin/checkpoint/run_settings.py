@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from verl_ext.choices import CHOICES
 
 _INCIDENTAL = re.compile(
-    r"^(ray_kwargs|transfer_queue|ext\.plugin|trainer\.(device|resume_mode|resume_from_path))(\.|$)"
+    r"^(ray_kwargs|transfer_queue|ext\.(plugin|reviewed_seams)|trainer\.(device|resume_mode|resume_from_path))(\.|$)"
     r"|(^|\.)(_target_|\w+_dir|(experiment|project)_name|\w*profiler|prometheus)(\.|$)"
     r"|\.(async_save|use_checkpoint_opt_param_scheduler)$"
 )

@@ -44,8 +44,8 @@ def examine(config: DictConfig, is_starting: bool = False) -> tuple[dict[str, st
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        preflight.check_installation()
         try:
+            preflight.check_installation(config)
             return _examine(config, is_starting)
         except OmegaConfBaseException as error:
             cause = str(error).partition("\n")[0]

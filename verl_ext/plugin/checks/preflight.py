@@ -1,9 +1,8 @@
 """Refuses, before a model loads, the settings under which a method would train wrongly or not at all."""
 
-import importlib
 import os
 from collections.abc import Iterator
-from importlib.metadata import PackageNotFoundError, entry_points, version
+from importlib.metadata import entry_points
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -17,29 +16,24 @@ from verl_ext.core.signal import PassCount
 from verl_ext.errors import ExtError
 from verl_ext.io.memory_file import read_seed
 from verl_ext.plugin.checkpoint.resume import resume_folder
-from verl_ext.plugin.checks import loss_terms
-from verl_ext.plugin.settings import read_ext
+from verl_ext.plugin.checks import loss_terms, seams
+from verl_ext.plugin.settings import is_requested, read_ext
 
-SUPPORTED = {"verl": "0.9.1", "TransferQueue": "0.1.11"}
 RATIO_FREE_LOSSES = ("gpg", "dro")
 _GROUP_RELATIVE = ("grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized", "opo", "gpg")
 _NEEDS_SIBLINGS = (*_GROUP_RELATIVE, "gdpo", "reinforce_plus_plus_baseline")
 _ACTOR = "actor_rollout_ref.actor"
 
 
-def check_installation() -> None:
-    for name, wanted in SUPPORTED.items():
-        try:
-            found = importlib.import_module(name).__version__ if name == "verl" else version(name)
-        except (ImportError, PackageNotFoundError):
-            found = "none"
-        if found.partition("+")[0] != wanted:
-            raise ExtError(f"+ext= needs {name} {wanted}, but found {found}. Run: pip install {name}=={wanted}")
+def check_installation(config: DictConfig) -> None:
     allowed = os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto")
     if allowed.strip().lower() != "auto" and "verl_ext" not in map(str.strip, allowed.lower().split(",")):
         raise ExtError(f"VERL_USE_EXTERNAL_PLUGINS={allowed} switches the plugin off. Unset it, or add verl_ext to it.")
     for plugin in entry_points(group="verl.plugins", name="verl_ext"):
         plugin.load()  # as verl does, but verl hides an error in it
+    if is_requested(config):
+        ext = read_ext(config)
+        seams.check_seams(seams.uses_of(config, ext), ext.reviewed_seams)
 
 
 def check(config: DictConfig) -> ExtConfig:

@@ -66,7 +66,7 @@ class ExtTrainer(PPOTrainer):
     actor_rollout_wg: Any
 
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
-        preflight.check_installation()
+        preflight.check_installation(config)
         self.ext = preflight.check(config)
         self._bypasses = preflight.bypasses_old_log_probs(config)
         self._own_seconds = 0.0
