@@ -12,6 +12,8 @@ has() { command -v "$1" >/dev/null; }
 
 missing_packages() {
     has bwrap || echo bubblewrap
+    has chromium || echo chromium
+    has chromedriver || echo chromium-driver
     has git || echo git
     has unshare || echo util-linux
     # A sandbox sees only /usr, so the tasks' own tests run with the system's pytest.

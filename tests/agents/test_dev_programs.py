@@ -35,17 +35,21 @@ def machine(tmp_path):
 @pytest.mark.parametrize("stand_ins", [{}, {"apt-get": "exit 100"}])
 def test_set_up_stops_at_once_and_names_what_it_cannot_install(machine, stand_ins, tmp_path):
     result = machine("dev_setup.sh", **stand_ins)
-    assert result.returncode == 1 and result.stderr.endswith("sudo apt-get install bubblewrap git\n")
+    assert result.returncode == 1 and result.stderr.endswith(
+        "sudo apt-get install bubblewrap chromium chromium-driver git\n"
+    )
     assert not (tmp_path / ".venv").exists()
 
 
 def test_set_up_stops_where_no_sandbox_can_start(machine):
-    result = machine("dev_setup.sh", git="", bwrap="echo No permissions >&2; exit 1")
+    result = machine("dev_setup.sh", git="", chromium="", chromedriver="", bwrap="echo No permissions >&2; exit 1")
     assert result.returncode == 1 and "user namespaces, which this machine refuses (No permissions)" in result.stderr
 
 
 def test_set_up_installs_what_is_missing(machine, tmp_path):
-    apt = 'for name; do ! real=$(PATH=$REAL_PATH type -P -- "${name/bubblewrap/bwrap}") || ln -s "$real" bin; done'
+    programs = "name=${name/bubblewrap/bwrap}; name=${name/chromium-driver/chromedriver}"
+    apt = f'for name; do {programs}; ! real=$(PATH=$REAL_PATH type -P -- "$name") || ln -s "$real" bin; done'
     result = machine("dev_programs.sh", **{"apt-get": apt, "micromamba": 'echo "$@"'})
-    assert result.returncode == 0 and (tmp_path / "bin/bwrap").exists() and (tmp_path / "bin/git").exists()
+    assert result.returncode == 0
+    assert all((tmp_path / "bin" / name).exists() for name in ("bwrap", "chromium", "chromedriver", "git"))
     assert f"--prefix {tmp_path}/build/apptainer" in result.stdout

@@ -1,45 +1,20 @@
 import base64
 import html
 import json
-import os
 import random
 import re
-import shutil
-import subprocess
 import zlib
 from collections import Counter
-from html.parser import HTMLParser
 
 import pytest
+from harness.dumps import MARKUP, rows_of, small_run, write
 
 from verl_ext.cli import main
-
-MARKUP = '</script><script>document.title="ran"</script><img src=x onerror="document.title=1"><!-- \U0001f600'
-
-
-def rows_of(step, uid, prompt, passes, text="text", **ext):
-    for index in range(4):
-        own = {"prefix_tokens": 0, "weight": float(index < 3), "passed": index < passes, **ext}
-        values = {"input": f"system\nBe brief.\nuser\n{prompt}\nassistant\n", "output": f"{text} {index}", "gts": "7"}
-        yield {**values, "score": float(index < passes), "step": step, "uid": f"{uid}_{index}_0", "ext": own}
-
-
-def write(folder, step, *groups):
-    folder.mkdir(exist_ok=True)
-    (folder / f"{step}.jsonl").write_text("".join(json.dumps(row) + "\n" for group in groups for row in group))
 
 
 @pytest.fixture
 def dumps(tmp_path):
-    """Prompt A is hard in step 1, comes back from a prefix in step 2, and again in the next epoch."""
-    folder = tmp_path / "dumps"
-    prefix = {"bucket": "hard", "parent": "a_1_0_0", "prefix_tokens": 9, "prefix_chars": len(MARKUP)}
-    write(folder, 1, rows_of(1, "a_1", f"A {MARKUP}", 1, f"{MARKUP}old"), rows_of(1, "b", "B", 0))
-    write(folder, 2, rows_of(2, "c", f"A {MARKUP}", 2, f"{MARKUP}new", **prefix), rows_of(2, "d", "D", 4))
-    write(folder, 10, rows_of(10, "e", f"A {MARKUP}", 3), rows_of(10, "pad0f", "", 0))
-    (folder / "__replayed__").mkdir()
-    (folder / "__replayed__" / "10.csv").write_text("uid,weight,age\na_1_0_0,1.0,9\nc_1_0,3.0,8\n")
-    return folder
+    return small_run(tmp_path / "dumps")
 
 
 class Page:
@@ -107,28 +82,3 @@ def test_stock_dumps_without_uids_and_with_a_cut_line(tmp_path):
 )
 def test_bad_options_are_named(dumps, options, message, capsys):
     assert main(["inspect", str(dumps), *options]) == 1 and message in capsys.readouterr().err
-
-
-def browse(page, view):
-    """Each element of the document once its scripts have run, as (tag, attributes, its first text)."""
-    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    flags += ["--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={page.path.parent / 'home'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    command = ["chromium", *flags, "--virtual-time-budget=5000", "--dump-dom", f"{page.path.as_uri()}#{view}"]
-    elements, parser = [], HTMLParser()
-    parser.handle_starttag = lambda tag, attributes: elements.append([tag, dict(attributes), None])
-    parser.handle_data = lambda text: elements[-1].__setitem__(2, elements[-1][2] or text) if elements else None
-    parser.feed(subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout)
-    return elements
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_in_a_browser_markup_stays_text_and_the_parent_is_one_link_away(dumps):
-    page = Page(dumps)
-    elements = browse(page, "step=2&bucket=hard")
-    tags = [tag for tag, _, _ in elements]
-    assert tags.count("script") == 3 and "img" not in tags and ["title", {}, "verl-ext inspect"] in elements
-    assert [text.split("\n")[0] for _, own, text in elements if own.get("class") == "title"] == [f"A {MARKUP}"]
-    (link,) = (attributes["href"] for _, attributes, _ in elements if attributes.get("id") == "parent")
-    texts = [text for _, _, text in browse(page, link[1:])]
-    assert {"Step 1: 1 of 4 passed", "prefix for step 2", "replayed in step ", "step 10: 3 of 4"} <= set(texts)

@@ -37,8 +37,9 @@ class Gathered:
 
 
 def outcome(verdicts: Iterable[bool | None]) -> str:
-    seen = set(verdicts) - {None}
-    return "mixed" if len(seen) > 1 else "ungraded" if not seen else "passed" if seen.pop() else "failed"
+    """As in the trainer's metrics, a group with an ungraded episode has no count of passes."""
+    seen = set(verdicts)
+    return "ungraded" if None in seen else "mixed" if len(seen) > 1 else "passed" if seen.pop() else "failed"
 
 
 def gather(path: Path, wanted: Wanted, most_bytes: float, config: PrefixConfig) -> Gathered:
@@ -62,23 +63,23 @@ def gather(path: Path, wanted: Wanted, most_bytes: float, config: PrefixConfig) 
 
 
 def _take_in(rows: Iterable[DumpedRow], wanted: Wanted, parents: set[str], found: Gathered) -> None:
-    verdicts: dict[tuple[int, int], set[bool | None]] = {}
+    verdicts: dict[tuple[int, int], dict[int, bool | None]] = {}  # an episode's last output has its grade
     for row in rows:
         totals = found.totals[row.step]
         if (seen := verdicts.get(key := (row.step, hash(row.group)))) is None:
-            seen = verdicts[key] = set()
+            seen = verdicts[key] = {}
             totals["prefixed"] += bool(row.ext and row.ext.get("bucket"))
             matches = wanted.prompt is None or wanted.prompt in row.input or wanted.prompt.startswith(row.group)
             if row.group in parents or (matches and wanted.has_step(row.step)):
                 found.sample.open(row)
-        seen.add(row.passed)
+        seen[len(seen) if row.episode is None else row.episode] = row.passed
         totals["rows"] += 1
         if row.ext:
             found.has_ext = True
             totals["left_out"] += row.ext.get("weight") == 0
         found.sample.add(row)
     for (step, _), seen in verdicts.items():
-        found.totals[step].update(("groups", outcome(seen)))
+        found.totals[step].update(("groups", outcome(seen.values())))
 
 
 def _missing_parents(sample: Sample) -> set[str]:

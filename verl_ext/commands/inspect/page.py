@@ -72,7 +72,7 @@ def _group(group: KeptGroup) -> dict[str, Any]:
         "step": first.step,
         "uid": first.uid and first.group,
         "prompt": group.prompt,
-        "outcome": outcome(row["passed"] for row in group.rows),
+        "outcome": outcome({row["episode"]: row["passed"] for row in group.rows}.values()),
         **{name: str(first.ext[name]) for name in ("bucket", "parent") if first.ext and first.ext.get(name)},
         "rows": group.rows,
     }

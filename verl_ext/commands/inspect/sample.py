@@ -53,9 +53,10 @@ class Sample:
         numbers = {name: ext.get(name) for name in ("weight", "advantage", "tokens", "prefix_tokens", "prefix_chars")}
         kept = {name: value for name, value in {**numbers, "score": row.score}.items() if _is_number(value)}
         kept |= {"uid": row.uid, "episode": len(group.rows) if row.episode is None else row.episode}
+        kept["turn_chars"] = turns = ext.get("turn_chars") or None
         own_input = pack(row.input) if row.input != group.first.input else ""
         group.rows.append({**kept, "passed": row.passed, "input": own_input, "output": (output := pack(row.output))})
-        self._spend(group, len(own_input) + len(output) + _BYTES_FOR_A_ROW)
+        self._spend(group, len(own_input) + len(output) + 14 * len(turns or ()) + _BYTES_FOR_A_ROW)
 
     def _spend(self, group: KeptGroup, size: int) -> None:
         group.size += size

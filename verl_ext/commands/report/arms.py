@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,7 +58,19 @@ def load_arms(arguments: Sequence[str], notes: list[str]) -> Arms:
         else:
             arms[source.arm].append(run.metrics)
             notes += (f"{source.arm}: {note}" for note in run.notes())
+    notes += _numbered({source.arm for source in sources.values() if not source.given} & arms.keys())
     return dict(arms)
+
+
+def _numbered(names: set[str]) -> Iterator[str]:
+    """A last number may as well be a setting as a seed, so such runs stay apart."""
+    stems = {name: match[1] for name in sorted(names) if (match := re.fullmatch(r"(.*?)[-_./]?\d+", name))}
+    for stem in dict.fromkeys(stems.values()):
+        if len(alike := [name for name in stems if stems[name] == stem]) > 1:
+            yield (
+                f"{', '.join(alike)} differ only in a number, and count as {len(alike)} arms. If they are seeds of "
+                f"one, give each as {stem or 'NAME'}=PATH, or end their names in seed1, seed2 and so on."
+            )
 
 
 def default_baseline(arms: Arms) -> str:

@@ -9,6 +9,7 @@ from verl_ext.commands.report import advice, comparison, plots
 from verl_ext.commands.report.arms import default_baseline, load_arms
 from verl_ext.commands.report.curves import SHARE_OF_GAIN, Study
 from verl_ext.commands.report.scores import AesWeights
+from verl_ext.commands.report.summary import summarise
 from verl_ext.commands.report.verdict import describe_baseline, judge
 from verl_ext.errors import ExtError
 from verl_ext.io.files import check_page_name
@@ -40,7 +41,8 @@ def write_report(
     if target is not None and target > 1 and study.benchmarks and study.percent:
         raise ExtError(f"--target {target:g} is above 1, and the scores are accuracies. Write 45% as 0.45.")
     verdicts = {name: each.text for name, each in judge(arms, baseline, target).items()}
-    verdicts[baseline] = describe_baseline(study)
+    is_alone = sum(map(len, arms.values())) == 1
+    verdicts[baseline] = " ".join(summarise(study)) if is_alone else describe_baseline(study)
     note = (
         "Each run's scores are those of its best validation, as the mean ± standard deviation over seeds. The last "
         "ones leave out seeds that stopped short. Costs are averaged over the seeds whose smoothed curve reaches the "

@@ -3,7 +3,9 @@
 import base64
 import io
 import math
-from collections.abc import Mapping, Sequence
+import re
+import textwrap
+from collections.abc import Collection, Mapping, Sequence
 
 import matplotlib
 import numpy as np
@@ -19,6 +21,7 @@ from verl_ext.io.logs import series
 
 _PASSES = "ext/groups/passes/"
 _MAX_POINTS = 100
+_LABEL_WIDTH = 22
 _SHADES = ("#27435f", "#e0b04c", "#5fa8a0", "#c3c9d1")  # none is an arm's colour
 
 
@@ -82,7 +85,7 @@ def _bars(arms: Arms, measures: Mapping[str, spending.Measure], stacked: bool = 
         row, height = np.array([np.mean(each or [0]) for each in means]), 0.7 / len(measures)
         bars = (places, row, 0.6, left) if stacked else (places - 0.35 + (index + 0.5) * height, row, height)
         handles[name], left = axes.barh(*bars, color=_SHADES[index]), left + row
-    axes.set_yticks(places, map(_short, arms))
+    axes.set_yticks(places, _labels(arms))
     axes.set_ylim(len(arms) - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}") if stacked else EngFormatter(sep=""))
@@ -122,14 +125,20 @@ def _axes(label: str = "", percent: bool = False) -> Axes:
     return axes
 
 
-def _short(label: str) -> str:
-    return label if len(label) <= 24 else f"…{label[-23:]}"
+def _labels(names: Collection[str]) -> list[str]:
+    """Long names lose the words that all of them have, but for the one before each word that differs."""
+    split = [re.split(r"(?<=[-_/ ])", name) for name in names]
+    shared = set.intersection(*map(set, split))
+    kept = (("…" if shared.issuperset(each[i : i + 2]) else word for i, word in enumerate(each)) for each in split)
+    short = [re.sub("…+", "…", "".join(words)) for words in kept]
+    is_better = max(map(len, names)) > _LABEL_WIDTH and len(set(short)) == len(names) > 1
+    return [textwrap.fill(label, _LABEL_WIDTH) for label in (short if is_better else names)]
 
 
 def _render(axes: Axes, handles: dict) -> str:
     if not handles:
         return ""
-    labels = [f" {_short(label)}" for label in handles]  # matplotlib hides a label that starts with an underscore
+    labels = [f" {label}" for label in _labels(handles)]  # matplotlib hides a label that starts with an underscore
     columns = 3 if max(map(len, labels)) < 11 and len(labels) == 3 else 2
     axes.figure.legend(handles.values(), labels, loc="outside upper center", frameon=False, ncols=columns, fontsize=8)
     axes.figure.savefig(image := io.BytesIO(), format="png", dpi=130)  # type: ignore[union-attr]
