@@ -88,6 +88,19 @@ def test_an_agents_cut_lies_after_its_last_replayed_turn(run):
     assert total
 
 
+def test_an_agents_dumped_turns_are_the_servers_replies(runs):
+    run, turns = runs.agents, 0
+    tokenizer = AutoTokenizer.from_pretrained(run.model)
+    replies = {tokenizer.decode(call["reply"], skip_special_tokens=True) for call in run.events("generate")}
+    for row in (row for step in run.steps for row in dumped(run, step).values()):
+        said = [row["output"][start:end] for start, end in row["ext"]["turn_chars"]]
+        # One loop rewrites its first token. No two replies are alike, so those in the text are the episode's own.
+        own = sorted((each[1:] for each in replies if each[1:] in row["output"]), key=row["output"].index)
+        assert [each[1:] for each in said] == own
+        turns += len(said)
+    assert turns > 200
+
+
 @pytest.mark.parametrize("run", ["one_rank", "thinned", "killed_in_generation", "colocate_async"], indirect=True)
 def test_a_parent_is_the_rollout_that_the_prefix_came_from(run):
     """The third run resumes with jobs waiting, and the fourth has requests that outlast their step."""

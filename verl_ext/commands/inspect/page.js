@@ -187,7 +187,8 @@ function cutsOf(row) {
 
 function transcript(row) {
   const characters = [...row.text];
-  const turns = row.turn_chars ?? guessTurns(row.text);
+  const isRecorded = row.turn_chars?.some(([, end]) => end > 0);
+  const turns = isRecorded ? row.turn_chars : guessTurns(row.text);
   const cuts = cutsOf(row).sort(([one], [other]) => one - other);
   const tinted = cuts[0]?.[0] ?? 0;
   function block(kind, label, start, end) {
@@ -210,7 +211,7 @@ function transcript(row) {
   if (shown.length < 2 && shown[0]?.isTurn !== 0) return [block("turn", "", 0, characters.length)];
   let number = 0;
   return [
-    !row.turn_chars && quiet("This dump does not record turns, so they are told apart by <tool_response> tags."),
+    !isRecorded && quiet("This dump does not record turns, so they are told apart by <tool_response> tags."),
     shown.map(({ isTurn, start, end }) =>
       isTurn ? block("turn", `Turn ${++number}`, start, end) : block("tool", "Tool output", start, end),
     ),

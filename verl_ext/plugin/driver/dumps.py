@@ -3,9 +3,11 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transfer_queue import KVBatchMeta
 
 from verl_ext.core.records import Episode, Row, StepReport
@@ -16,6 +18,8 @@ REPLAYS = "__replayed__"
 """A folder of CSV files. pyarrow and datasets pass over such a name, and other readers take only JSON for rollouts."""
 _PADDING: dict[str, Any] = {"prefix_tokens": 0, "prefix_chars": 0, "bucket": "", "parent": "", "weight": 0.0}
 """Not nulls: pyarrow and datasets take a field's type from the first file, where no group has a prefix."""
+_UNKNOWN = [[0, 0]]
+"""The turns of a row that does not tell them. An empty list would have no type either."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class StepDump:
         plans, groups, tokenizer = self.report.plans, self.report.groups, self.tokenizer
         lengths = {key: int(tag["response_len"]) for key, tag in tags.items()}
         fields = {key: {**_PADDING, "passed": None, "tokens": length} for key, length in lengths.items()}
+        fields = {key: {**each, "turn_chars": [[0, len(texts[key])]]} for key, each in fields.items()}
         weights = {key: weight for plan in plans for key, weight in plan.weights.items()}
         if plans:  # without a plan, nothing reads the advantages
             known = {key: each.advantage for plan in plans for each in plan.fresh for key in each.keys}
@@ -60,10 +65,16 @@ class StepDump:
                 }
                 if end and end == replayed == len(request.prefix.opening):
                     fields[row.key]["prefix_chars"] = _characters(request.prefix.opening, texts[row.key], tokenizer)
-                elif end:  # an agent's prefix has observations between its turns, which only the row holds
-                    unread[row.key] = end
-        for (key, end), stored in zip(unread.items(), transfer.read(list(unread), ["responses"]), strict=True):
-            fields[key]["prefix_chars"] = _characters(stored["responses"][:end].tolist(), texts[key], tokenizer)
+                    end = 0
+                if end or row.tokens + replayed < lengths[row.key]:  # only the row holds an agent's observations
+                    unread[row.key] = row, episode, end
+        rows = transfer.read(list(unread), ["responses", "loss_mask"])
+        for (row, episode, end), stored in zip(unread.values(), rows, strict=True):
+            token_ids, text = stored["responses"].tolist(), texts[row.key]
+            turns = _turns_in(row, stored["loss_mask"].tolist(), episode)
+            fields[row.key]["turn_chars"] = _places(turns, token_ids, text, tokenizer) or _UNKNOWN
+            if end:
+                fields[row.key]["prefix_chars"] = _characters(token_ids[:end], text, tokenizer)
         return fields
 
     def _write_replays(self, path: Path) -> None:
@@ -86,6 +97,24 @@ def _prefix_in(row: Row, response_length: int, episode: Episode) -> tuple[int, i
         if (inside := min(start + taken, row.length) - max(start, first)) > 0:
             replayed, end = replayed + inside, min(start + taken, row.length) - first
     return replayed, end
+
+
+def _turns_in(row: Row, mask: list[int], episode: Episode) -> list[int]:
+    """Where each of the policy's turns starts and ends in the response. Only a trace knows those without a loss."""
+    if episode.trace is None or episode.trace.irregular:
+        return np.flatnonzero(np.diff([0, *mask, 0])).tolist()
+    spans = np.array(episode.trace.turns, dtype=int).reshape(-1, 2) - (row.length - len(mask))
+    return [edge for start, end in spans.clip(0, len(mask)).tolist() if start < end for edge in (start, end)]
+
+
+def _places(edges: list[int], token_ids: list[int], text: str, tokenizer: Any) -> list[list[int]]:
+    """Those turns in characters. A tokenizer may drop the space at the start of a piece."""
+    places = [0]
+    for start, end in pairwise([0, *edges]):
+        piece = tokenizer.decode(token_ids[start:end], skip_special_tokens=True)
+        has_lost_space = not text.startswith(piece, places[-1]) and text.startswith(f" {piece}", places[-1])
+        places.append(min(places[-1] + has_lost_space + len(piece), len(text)))
+    return [list(span) for span in zip(places[1::2], places[2::2], strict=True)]
 
 
 def _characters(token_ids: list[int], text: str, tokenizer: Any) -> int:
