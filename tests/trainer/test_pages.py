@@ -118,7 +118,7 @@ def test_a_link_to_a_replay_opens_that_rollout_and_keeps_the_filters(browser, sh
 def test_a_link_holds_when_the_page_is_made_again_or_says_that_its_target_is_gone(browser, show, dumps):
     show("inspect", dumps, view="#step=2")
     browser.click("nav a:last-child")
-    browser.find('[data-row="d_2_0"] summary').click()
+    browser.click('[data-row="d_2_0"] summary')
     link = browser.view
     for options in (["--steps", "2"], ["--prompt", "D"]):
         show("inspect", dumps, *options, view=link)
@@ -142,7 +142,7 @@ def test_links_hold_in_stock_dumps_without_uids(browser, show, tmp_path):
     write(tmp_path / "dumps", 2, rows("a", "b"))
     show("inspect", tmp_path / "dumps")
     browser.click("nav a:last-child")
-    browser.find(".rollout:last-child summary").click()
+    browser.click(".rollout:last-child summary")
     write(tmp_path / "dumps", 1, rows("c", "b"))
     show("inspect", tmp_path / "dumps", view=browser.view)
     assert browser.text(".chosen pre") == "b 1" and browser.text("h2").startswith("Step 2")
@@ -217,3 +217,49 @@ def test_a_single_run_gets_a_summary(browser, show, tmp_path):
         "run: Its score went from 10.0% at step 0 to 49.0% at step 3, and was best with 50.0% at step 2. "
         "A step took 10.0 s (60% generation, 30% update)."
     )
+
+
+def test_a_real_agent_runs_rollouts_can_be_found_and_followed(browser, show, runs):
+    folder = runs.agents.folder / "dumps"
+    rows = {
+        row["uid"]: row for path in folder.glob("*.jsonl") for row in map(json.loads, path.read_text().splitlines())
+    }
+    show("inspect", folder)
+    browser.type("#find", "1 median")
+    assert len(browser.texts("nav a")) == len({uid[:-4] for uid, row in rows.items() if "median 1" in row["input"]}) > 1
+
+    def joined(selector):
+        return "".join(browser.texts(f"article {selector}"))
+
+    choose(browser, "bucket", "some")
+    browser.click(".chosen summary > span")
+    text, ext = rows[chosen(browser)]["output"], rows[chosen(browser)]["ext"]
+    assert joined("section pre") == text and joined(".prefix") == text[: ext["prefix_chars"]] != ""
+    assert browser.texts("article .turn pre") == [text[start:end] for start, end in ext["turn_chars"]]
+    assert "<tool_call>" in joined(".turn") and "<tool_call>" not in joined(".tool") != ""
+    browser.click("#reader .parent")
+    assert chosen(browser) == ext["parent"] and joined("section pre") == rows[ext["parent"]]["output"]
+    assert joined(".prefix") == text[: ext["prefix_chars"]] and filters(browser) == ["all", "", "some", "", "1 median"]
+
+    with open(folder / "__replayed__" / "3.csv") as file:
+        replayed = {row["uid"] for row in csv.DictReader(file)}
+    show("inspect", folder, view="#step=3&which=replayed")
+    assert chosen(browser) in replayed and len(browser.texts("nav a")) == len({uid[:-4] for uid in replayed})
+
+
+def test_a_real_resumed_run_is_one_run_with_a_summary(browser, show, runs, tmp_path):
+    starts = [runs.restarted]
+    while starts[0].earlier:
+        starts.insert(0, starts[0].earlier)
+    (logs := tmp_path / "resumed").mkdir()
+    for number, run in enumerate(starts):
+        shutil.copy(run.folder / "metrics.jsonl", logs / f"part-{number}.jsonl")
+    show("report", logs)
+    metrics = {step: run.metrics[step] for run in starts for step in run.steps}
+    seconds = sum(values["timing_s/step"] for values in metrics.values()) / 6
+    drawn = sum(values["ext/replay/drawn"] for values in metrics.values())
+    summary = browser.text(".verdict")
+    assert f"A step took {seconds:.1f} s" in summary and f"Replay added {drawn} rows" in summary
+    assert browser.texts("td")[:2] == ["1", "6"] and "restarted at step 3" in browser.texts(".warning")[0]
+    widths = browser.each("img", "node.naturalWidth")
+    assert len(widths) >= 10 and all(widths)

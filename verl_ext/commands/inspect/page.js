@@ -167,7 +167,7 @@ function showList(listed, chosen, view) {
 
 // A rollout's text. The dumps count its characters as Python does, by code points.
 
-const isLong = (text) => text.length > 1500 || text.split("\n").length > 20;
+const isLong = (row) => row.text.length > 1500 || row.text.split("\n").length > 20 || row.turn_chars?.length > 2;
 
 // Where a dump does not record the turns, the tags of Qwen's and Hermes's chat templates stand in.
 function guessTurns(text) {
@@ -269,7 +269,7 @@ function rollout(row, isChosen, view) {
     row.prefix_tokens || row.group.bucket ? count(row.prefix_tokens, "token") : "–",
     laterUses(row, view),
   ];
-  const isShort = !isLong(row.text);
+  const isShort = !isLong(row);
   const summary = element(
     "summary",
     { class: "columns" },
@@ -281,9 +281,16 @@ function rollout(row, isChosen, view) {
   const details = element("details", attributes, summary, isShort && bodyOf(row));
   summary.addEventListener("click", (event) => {
     if (event.target.closest("a")) return;
-    if (isShort) return history.replaceState(null, "", addressOf(view, row.group, details.open ? undefined : row));
-    event.preventDefault();
-    location.hash = addressOf(view, row.group, row);
+    if (isShort) {
+      // The view is not drawn again, so several rollouts can be open side by side.
+      document.querySelector(".chosen")?.classList.remove("chosen");
+      details.classList.toggle("chosen", !details.open);
+      history.replaceState(null, "", addressOf(view, row.group, details.open ? undefined : row));
+      document.body.dataset.shown = location.hash;
+    } else {
+      event.preventDefault();
+      location.hash = addressOf(view, row.group, row);
+    }
   });
   return details;
 }
@@ -377,7 +384,7 @@ async function show() {
   byId("group").replaceChildren(element("div", {}, group ? groupParts(group, row, view) : view.group && missingGroup(view.group)));
   byId("group").scrollTop = 0;
   if (row) document.querySelector(".chosen").scrollIntoView({ block: "center" });
-  showReader(row && isLong(row.text) && row, view);
+  showReader(row && isLong(row) && row, view);
   document.body.dataset.shown = hash;
 }
 

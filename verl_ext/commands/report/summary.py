@@ -18,7 +18,8 @@ def summarise(study: curves.Study) -> Iterator[str]:
 
     if len(points) > 1:
         first, best, last = min(points), curves.best_step(points), max(points)
-        yield f"Its score went from {at(first)} to {at(last)}{f', and was best with {at(best)}' * (best != last)}."
+        peak = f", and was best with {at(best)}" if first < best and points[best] > points[last] else ""
+        yield f"Its score went from {at(first)} to {at(last)}{peak}."
     elif points:
         yield f"Its only validation gave {at(min(points))}."
     if fall := describe_fall(study, study.baseline):
