@@ -1,6 +1,8 @@
 """The pages of ``inspect`` and ``report`` in Chromium. Whatever a page writes to the console fails its test."""
 
+import csv
 import json
+import shutil
 
 import pytest
 from harness.browser import Browser
@@ -248,18 +250,16 @@ def test_a_real_agent_runs_rollouts_can_be_found_and_followed(browser, show, run
 
 
 def test_a_real_resumed_run_is_one_run_with_a_summary(browser, show, runs, tmp_path):
-    starts = [runs.restarted]
-    while starts[0].earlier:
-        starts.insert(0, starts[0].earlier)
+    """It goes on from the checkpoint of step 2, and is killed in step 4."""
+    starts = runs.killed_in_generation.earlier, runs.killed_in_generation
     (logs := tmp_path / "resumed").mkdir()
     for number, run in enumerate(starts):
         shutil.copy(run.folder / "metrics.jsonl", logs / f"part-{number}.jsonl")
     show("report", logs)
-    metrics = {step: run.metrics[step] for run in starts for step in run.steps}
-    seconds = sum(values["timing_s/step"] for values in metrics.values()) / 6
-    drawn = sum(values["ext/replay/drawn"] for values in metrics.values())
+    steps = [starts[0].metrics[1], starts[0].metrics[2], starts[1].metrics[3]]
+    seconds, drawn = (sum(values[name] for values in steps) for name in ("timing_s/step", "ext/replay/drawn"))
     summary = browser.text(".verdict")
-    assert f"A step took {seconds:.1f} s" in summary and f"Replay added {drawn} rows" in summary
-    assert browser.texts("td")[:2] == ["1", "6"] and "restarted at step 3" in browser.texts(".warning")[0]
+    assert f"A step took {seconds / 3:.1f} s" in summary and f"Replay added {drawn} rows" in summary
+    assert browser.texts("td")[:2] == ["1", "3"] and "restarted at step 3" in browser.texts(".warning")[0]
     widths = browser.each("img", "node.naturalWidth")
     assert len(widths) >= 10 and all(widths)
