@@ -89,7 +89,7 @@ def _eval(options: argparse.Namespace) -> None:
 
 def _report(options: argparse.Namespace) -> None:
     from verl_ext.commands.report.command import write_report
-    from verl_ext.commands.report.scores import AesWeights
+    from verl_ext.commands.report.formulas import AesWeights
 
     write_report(options.runs, options.out, options.baseline, AesWeights(*options.aes_weights), options.target).print()
     print(f"Page: {options.out}")

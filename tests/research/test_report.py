@@ -10,7 +10,7 @@ from verl_ext.commands.report.arms import load_arms
 from verl_ext.commands.report.command import write_report
 from verl_ext.commands.report.comparison import table
 from verl_ext.commands.report.curves import Study
-from verl_ext.commands.report.scores import AesWeights, aes, mean_with_interval, pass_at_k
+from verl_ext.commands.report.formulas import AesWeights, aes, mean_with_interval, pass_at_k
 from verl_ext.errors import ExtError
 from verl_ext.io.logs import read_metrics
 

@@ -14,7 +14,7 @@ from verl_ext.commands.report import spending
 from verl_ext.commands.report.arms import load_arms
 from verl_ext.commands.report.comparison import table
 from verl_ext.commands.report.curves import Study
-from verl_ext.commands.report.scores import AesWeights
+from verl_ext.commands.report.formulas import AesWeights
 from verl_ext.io.logs import read_metrics
 from verl_ext.plugin.checks.table import row_bytes
 

@@ -11,7 +11,7 @@ from verl_ext.commands.inspect.gather import Wanted
 from verl_ext.commands.inspect.page import write_inspection
 from verl_ext.commands.launcher import start, stopped_early
 from verl_ext.commands.report.command import write_report
-from verl_ext.commands.report.scores import AesWeights
+from verl_ext.commands.report.formulas import AesWeights
 from verl_ext.config import PrefixConfig
 from verl_ext.errors import ExtError
 from verl_ext.io.logs import Metrics, read_metrics

@@ -8,7 +8,7 @@ from typing import Any
 
 from verl_ext.commands.eval.arguments import RECORDS, eval_arguments, one_config
 from verl_ext.commands.launcher import start, stopped_early
-from verl_ext.commands.report.scores import mean_with_interval, pass_at_k
+from verl_ext.commands.report.formulas import mean_with_interval, pass_at_k
 from verl_ext.errors import ExtError
 from verl_ext.io.files import write_text
 from verl_ext.io.terminal import print_table

@@ -8,7 +8,7 @@ from verl_ext.commands.pages import write_page
 from verl_ext.commands.report import advice, comparison, plots
 from verl_ext.commands.report.arms import default_baseline, load_arms
 from verl_ext.commands.report.curves import SHARE_OF_GAIN, Study
-from verl_ext.commands.report.scores import AesWeights
+from verl_ext.commands.report.formulas import AesWeights
 from verl_ext.commands.report.summary import summarise
 from verl_ext.commands.report.verdict import describe_baseline, judge
 from verl_ext.errors import ExtError

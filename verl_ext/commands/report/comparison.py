@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from verl_ext.commands.report import curves, spending
 from verl_ext.commands.report.curves import Seed, Study
-from verl_ext.commands.report.scores import AesWeights, aes
+from verl_ext.commands.report.formulas import AesWeights, aes
 from verl_ext.core.scores import scores
 from verl_ext.io.logs import resumed_at
 
