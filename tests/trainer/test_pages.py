@@ -259,7 +259,7 @@ def test_a_real_resumed_run_is_one_run_with_a_summary(browser, show, runs, tmp_p
     steps = [starts[0].metrics[1], starts[0].metrics[2], starts[1].metrics[3]]
     seconds, drawn = (sum(values[name] for values in steps) for name in ("timing_s/step", "ext/replay/drawn"))
     summary = browser.text(".verdict")
-    assert f"A step took {seconds / 3:.1f} s" in summary and f"Replay added {drawn} rows" in summary
+    assert f"A step took {seconds / 3:.1f} s" in summary and f"Replay added {drawn:.0f} rows" in summary
     assert browser.texts("td")[:2] == ["1", "3"] and "restarted at step 3" in browser.texts(".warning")[0]
     widths = browser.each("img", "node.naturalWidth")
     assert len(widths) >= 10 and all(widths)

@@ -129,8 +129,8 @@ def _describe(step: int, values: dict[str, float]) -> str:
     parts = []
     if step:
         parts.append(f"pass rate {values.get('ext/groups/unprefixed_pass_rate', 0):4.0%}")
-        parts.append(f"prefixed groups {values['ext/prefix/jobs/started']}")
-        parts.append(f"replayed rows {values['ext/replay/drawn']:2}")
+        parts.append(f"prefixed groups {values['ext/prefix/jobs/started']:.0f}")
+        parts.append(f"replayed rows {values['ext/replay/drawn']:2.0f}")
     if HELD_OUT in values:
         parts.append(f"held-out {values[HELD_OUT]:.0%}")
     return f"step {step:2}  " + "  ".join(parts)
