@@ -112,7 +112,8 @@ def test_a_job_that_was_submitted_again_continues_the_seed_that_broke_off(tmp_pa
     arms = load_arms(arguments, notes := [])
     runs = [run for runs in arms.values() for run in runs]
     assert len(runs) == 3 and job(1, 40, 10) | jobs[14] in runs and jobs[12] in runs and jobs[13] in runs
-    assert len(notes) == 1 and f"restarted at step 41 ({files[0]}). It lost 7 steps and 70 s" in notes[0]
+    assert f"restarted at step 41 ({files[0]}). It lost 7 steps and 70 s" in notes[0]
+    assert ["count as 3 arms" in note for note in notes[1:]] == [True] * (given != "named")
 
 
 def test_a_restart_does_not_continue_a_finished_run_or_another_method(tmp_path):
