@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -20,8 +21,23 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["PATH"] += f"{os.pathsep}{APPTAINER}"
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # beside other work, torch's threads spin waiting for one another
     config.addinivalue_line("markers", "slow: runs only with --slow")
     config.addinivalue_line("markers", "not_quick: left out by --quick, though its folder is not")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """The whole suite takes two processes, since a trainer's run leaves much of a second core idle."""
+    options = config.option
+    return 0 if options.file_or_dir or options.keyword or options.slow or options.quick else 2
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One of the two makes all of the trainer's runs, so that one Ray job runs at a time. A file stays together."""
+    for item in items:
+        may_use_ray = item.path.parent.name in ("trainer", "gpu") and item.path.name != "test_install.py"
+        item.add_marker(pytest.mark.xdist_group("ray" if may_use_ray else item.path.stem))
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -45,6 +61,7 @@ def runs_folder(request, tmp_path_factory):
 def tiny_model(runs_folder):
     from verl_ext.commands.demo.model import warm_start
 
-    if not (runs_folder / "model").exists():
-        warm_start(runs_folder / "model")
+    with FileLock(runs_folder / "model.lock"):  # under --keep-runs, two processes share the folder
+        if not (runs_folder / "model").exists():
+            warm_start(runs_folder / "model")
     return runs_folder / "model"

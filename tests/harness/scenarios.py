@@ -14,7 +14,6 @@ from harness.settings import ACTOR, MODEL, ROLLOUT
 from verl_ext.commands.prepare.command import Options, prepare
 from verl_ext.tasks.running_sums import solve
 
-RELEASE = HERE.parent / "fixtures" / "release_4585b63.tar.xz"
 BOTH = ["+ext=both", "ext.replay.warmup_steps=1", "ext.replay.tau_max=2", "ext.prefix.cooldown_steps=1"]
 DUMPS = "trainer.rollout_data_dir=dumps"
 OFFLINE_WANDB = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off"}
@@ -32,11 +31,11 @@ COLOCATE = [
     f"{ROLLOUT}.agent.default_agent_loop=slow",
     "ext.replay.tau_max=3",
 ]
-THINNED_BOTH = ["ext=thin", "ext.prefix.enable=true", "ext.replay.enable=true", "ext.replay.warmup_steps=0"]
+THINNED_BOTH = ["+ext=thin", "ext.prefix.enable=true", "ext.replay.enable=true", "ext.replay.warmup_steps=0"]
 # An epoch of 16 prompts is two steps long, or less once some rest.
 AUTO = ["+ext=auto", "ext.prompts.rest_below=0.1", "data.train_max_samples=16"]
 # Each serves few tests for about a minute. Leaving them out leaves CI room to spare on two cores.
-SLOW_RUNS = {"to_stock", "more_ranks", "no_sandboxes", "colocate_async_resumed", "math_recipe", "swe_recipe"}
+SLOW_RUNS = {"to_stock", "more_ranks", "no_sandboxes", "colocate_async_resumed"}
 SLOW_RUNS |= {"no_validation", "auto_async", "auto_separate", "auto_resumed", "several_outputs"}
 
 
@@ -335,22 +334,37 @@ class Scenarios:
         prepare(Options(str(source), data, instruction=""))
         reward = "reward.custom_reward_function"
         grading = [f"{reward}.path=pkg://verl_ext.tasks.math_reward", f"{reward}.name=compute_score"]
-        methods = [*THINNED_BOTH, f"{ROLLOUT}.calculate_log_probs=false"]  # skipped passes leave zeros
-        return dict(overrides=self._recipe("qwen3_14b_math", *methods, f"data.train_files={data}", *grading))
+        steps = "trainer.total_training_steps=2"
+        return dict(overrides=self._recipe("qwen3_14b_math", f"data.train_files={data}", *grading, steps))
+
+    def _released(self, commit):
+        """The overrides that resume a release's checkpoint. The fixture has no weights, so they are another run's."""
+        with tarfile.open(HERE.parent / "fixtures" / f"release_{commit}.tar.xz") as archive:
+            archive.extractall(self.lab.folder / commit, filter="data")
+        (checkpoint,) = (self.lab.folder / commit).glob("global_step_*")
+        shutil.copytree(self.one_rank.checkpoints / checkpoint.name / "actor", checkpoint / "actor", dirs_exist_ok=True)
+        return ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={checkpoint}"]
 
     @once
-    def from_release(self):
-        """4585b63's checkpoint, on a dataset that has a new column. The weights are another run's."""
-        folder, data = self.lab.folder / "release", self.lab.folder / "with_topic.parquet"
-        with tarfile.open(RELEASE) as archive:
-            archive.extractall(folder, filter="data")
-        checkpoint = folder / "global_step_2"
-        shutil.copytree(self.one_rank.checkpoints / checkpoint.name / "actor", checkpoint / "actor", dirs_exist_ok=True)
-        table = pyarrow.parquet.read_table(self.lab.folder / "train.parquet")
+    def from_4585b63(self):
+        """On a dataset that has a new column, and without the server's log-probs, so skipped passes leave zeros."""
+        data, table = (
+            self.lab.folder / "with_topic.parquet",
+            pyarrow.parquet.read_table(self.lab.folder / "train.parquet"),
+        )
         pyarrow.parquet.write_table(table.append_column("topic", [[f"topic {each}" for each in TRAINING]]), data)
-        overrides = self._recipe("qwen3_14b_math", *THINNED_BOTH, f"data.train_files={data}", f"{ROLLOUT}.n=8")
-        resume = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={checkpoint}"]
-        return dict(overrides=[*overrides, *resume, "trainer.total_training_steps=3", "ext.replay.ratio=1"])
+        changes = [f"data.train_files={data}", "ext.replay.ratio=1", f"{ROLLOUT}.calculate_log_probs=false"]
+        return dict(overrides=[*THINNED_BOTH, *changes, *self._released("4585b63"), "trainer.total_training_steps=3"])
+
+    @once
+    def from_461fa60(self):
+        """Saved in colocate_async under thin_gate_decay, with pilots and a prefixed group in flight."""
+        changes = [
+            "ext.prompts.enable=true",
+            "trainer.v1.trainer_mode=colocate_async",
+            "trainer.total_training_steps=7",
+        ]
+        return dict(overrides=[*THINNED_BOTH, *changes, *self._released("461fa60")])
 
     @functools.cached_property
     def _bugs(self):
@@ -368,12 +382,12 @@ class Scenarios:
         prepare(Options(str(source), data, instruction=""))
         return data
 
-    def _swe_recipe(self, *overrides):
+    def _swe_recipe(self, *overrides, **variables):
         sizes = ["data.train_batch_size=2", f"{ACTOR}.ppo_mini_batch_size=2", "data.max_response_length=1152"]
         task = [f"data.train_files={self._bugs}", "algorithm.adv_estimator=rloo"]
         return dict(
             overrides=self._recipe("qwen3_14b_swe", *task, *sizes, *overrides),
-            variables={"PROBE_SCRIPTED_POLICY": str(self.lab.model), "VERL_EXT_CHECKS": "warn"},  # some must fail later
+            variables={"PROBE_SCRIPTED_POLICY": str(self.lab.model), **variables},
         )
 
     @once
@@ -383,12 +397,12 @@ class Scenarios:
     @once
     def no_validation(self):
         validation = [f"data.val_files={self._long_bug}", "trainer.val_before_train=true"]
-        return dict(self._swe_recipe("ext.swe.backend=docker", *validation), check=False)
+        return dict(self._swe_recipe("ext.swe.backend=docker", *validation, VERL_EXT_CHECKS="warn"), check=False)
 
     @once
     def no_sandboxes(self):
         """These tasks have no image, so the backend refuses each of them."""
-        return dict(self._swe_recipe("ext.swe.backend=docker"), check=False)
+        return dict(self._swe_recipe("ext.swe.backend=docker", VERL_EXT_CHECKS="warn"), check=False)
 
 
 # The runs in which both methods train, from the start or from a checkpoint.

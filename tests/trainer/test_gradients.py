@@ -55,7 +55,9 @@ def errors(run, step, live_tokens, weight=None):
         yield abs(loss - found_loss), error
 
 
-@pytest.mark.parametrize("run", [*FULL_WEIGHT_RUNS, "agents", "thinned", "resting", *AUTO_RUNS], indirect=True)
+@pytest.mark.parametrize(
+    "run", [*FULL_WEIGHT_RUNS, "agents", "thinned", "resting", "math_recipe", *AUTO_RUNS], indirect=True
+)
 def test_loss_and_gradients_match_the_reference(run):
     for step in run.steps:
         for loss_error, gradient_error in errors(run, step, run.live_tokens):

@@ -5,14 +5,15 @@ from harness.records import passed
 from transformers import AutoTokenizer
 
 
-@pytest.mark.parametrize(("run", "has_replay"), [("math_recipe", True), ("swe_recipe", False)], indirect=["run"])
-def test_a_recipe_trains_a_step_and_saves(run, has_replay):
-    metrics = run.metrics[1]
-    assert metrics["actor/grad_norm"] > 0
-    thinned = sum(2 * min(passes, 4 - passes) * metrics[f"ext/groups/passes/{passes}"] for passes in range(5))
-    assert metrics["ext/rows/fresh"] == thinned > 0
-    assert metrics.get("ext/replay/pool_rows") == (thinned if has_replay else None)
-    assert (run.checkpoints / "global_step_1" / "verl_ext" / "state.json").exists()
+@pytest.mark.parametrize("run", ["math_recipe", "swe_recipe"], indirect=True)
+def test_a_recipe_trains_the_groups_with_signal_under_auto_and_saves(run):
+    assert run.config.ext.name == "auto" and not any(
+        "ext" in each.partition("=")[0].split(".") for each in run.arguments
+    )
+    for metrics in map(run.metrics.get, run.steps):
+        assert metrics["actor/grad_norm"] > 0
+        assert metrics["ext/rows/fresh"] == 4 * sum(metrics[f"ext/groups/passes/{passes}"] for passes in (1, 2, 3))
+    assert (run.checkpoints / f"global_step_{run.steps[-1]}" / "verl_ext" / "state.json").exists()
 
 
 def test_the_math_reward_grades_in_verls_reward_worker(runs):
