@@ -19,7 +19,7 @@ from verl_ext.cpu.launch import cpu_arguments
 from verl_ext.plugin.checkpoint.run_record import RunRecord
 from verl_ext.plugin.checks.findings import Need
 from verl_ext.plugin.checks.needs import PROGRAMS
-from verl_ext.plugin.checks.nodes import missing_here
+from verl_ext.plugin.checks.nodes import survey_here
 from verl_ext.plugin.compose import compose
 from verl_ext.plugin.config_group import StartupChecks
 
@@ -202,7 +202,7 @@ def test_a_variable_waives_a_refusal_but_not_a_conflict_with_a_method(job, monke
 
 def test_a_need_is_met_by_one_version_alone():
     needs = [Need("version", (pin,), pin, "") for pin in (f"verl-ext=={version('verl-ext')}", "verl-ext==0", "no==1")]
-    assert [each.text.split()[0] for each in missing_here(needs, True)] == ["verl-ext==0", "no==1"]
+    assert [each.text.split()[0] for each in survey_here(needs, True).findings] == ["verl-ext==0", "no==1"]
 
 
 def test_a_critics_budget_is_checked_too(check):

@@ -1,10 +1,12 @@
 """The one list of checks. A job's start and ``verl-ext check`` both go through it, without a GPU or the weights."""
 
 import contextlib
+import copy
 import io
 import os
 import warnings
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 import hydra
 from omegaconf import DictConfig, OmegaConf
@@ -17,11 +19,15 @@ from verl_ext.plugin.checks import preflight
 from verl_ext.plugin.checks.cautions import cautions
 from verl_ext.plugin.checks.data_files import DataFiles
 from verl_ext.plugin.checks.findings import Caution, Finding, Need, Refusal
+from verl_ext.plugin.checks.fit import describe_memory, find_gpu, fit_findings
 from verl_ext.plugin.checks.lengths import length_findings
+from verl_ext.plugin.checks.memory import Job
 from verl_ext.plugin.checks.model_sizes import read_sizes
+from verl_ext.plugin.checks.names import name_findings
 from verl_ext.plugin.checks.needs import executable_findings, file_needs
-from verl_ext.plugin.checks.nodes import check_nodes, missing_here
-from verl_ext.plugin.checks.parallelism import divisibility_findings
+from verl_ext.plugin.checks.nodes import survey_here, survey_nodes
+from verl_ext.plugin.checks.parallelism import divisibility_findings, separate_async_findings
+from verl_ext.plugin.checks.rewards import reward_findings
 from verl_ext.plugin.checks.table import describe_job
 from verl_ext.plugin.settings import is_requested, read_ext
 
@@ -59,8 +65,13 @@ def _examine(config: DictConfig, is_starting: bool) -> tuple[dict[str, str], lis
             raise ExtError(f"{key}={value} must be a number, 1 or more.")
     ext = preflight.narrow(config, read_ext(config))[0] if is_requested(config) else ExtConfig()
     model, data = read_sizes(config.actor_rollout_ref.model), DataFiles(config, ext.swe)
+    sizes = [*divisibility_findings(config, model)]
+    own = [*_plugin_findings(config, ext)] if is_requested(config) else []
     findings: list[Finding] = [
-        *(list(divisibility_findings(config, model.shape)) or _verl_refusals(config)),
+        *reward_findings(config),
+        *(sizes or _verl_refusals(config)),
+        *name_findings(config),
+        *separate_async_findings(config),
         *length_findings(config, model),
         *data.findings,
         *file_needs(config),
@@ -69,19 +80,30 @@ def _examine(config: DictConfig, is_starting: bool) -> tuple[dict[str, str], lis
     needs = list(dict.fromkeys(each for each in findings if isinstance(each, Need)))
     is_local = OmegaConf.select(config, "ray_kwargs.ray_init.address") == "local"
     is_on_cluster = bool(os.environ.get("RAY_ADDRESS")) and not is_local
-    findings += () if is_on_cluster else missing_here(needs, is_local)
-    if os.environ.get("VERL_EXT_CHECKS") == "warn":
-        findings = [Caution(each.text) if isinstance(each, Refusal) else each for each in findings]
-    way_out = [_WAY_OUT] if any(isinstance(each, Refusal) for each in findings) else []
-    findings[:0] = _plugin_findings(config, ext) if is_requested(config) else ()
-    notes = [f"Warning: {each.text}" for each in findings if isinstance(each, Caution)]
-    if refusals := dict.fromkeys(each.text for each in findings if isinstance(each, Refusal)):
-        raise ExtError("\n".join([*refusals, *notes, *way_out]))
+    if is_on_cluster and not is_starting and not _texts([*own, *_waived(findings)], Refusal):
+        survey = survey_nodes(config, needs)
+    else:
+        survey = survey_here([] if is_on_cluster else needs, is_local)
+    job, gpu, has_gpus = Job(config, model), find_gpu(survey.gpu_bytes), config.trainer.device != "cpu"
+    if has_gpus and not sizes:  # on a cluster, a size that is only assumed must not stop a job
+        findings += fit_findings(job, gpu, may_refuse=gpu.is_known or not (is_starting or is_on_cluster))
+    findings = _waived([*findings, *survey.findings])
+    notes = [f"Warning: {text}" for text in _texts([*own, *findings], Caution)]
+    if refusals := _texts([*own, *findings], Refusal):
+        raise ExtError("\n".join([*refusals, *notes, *[_WAY_OUT] * bool(_texts(findings, Refusal))]))
     if is_starting:
         return {}, notes
-    nodes = "this machine alone" if is_local else "not checked: RAY_ADDRESS is not set"
-    table = describe_job(config, ext, model, data)
-    return {**table, "Ray nodes": check_nodes(config, needs) if is_on_cluster else nodes}, notes
+    memory = describe_memory(job, gpu) if has_gpus else {}
+    return {**describe_job(config, ext, model, data), **memory, "Ray nodes": survey.summary}, notes
+
+
+def _texts(findings: list[Finding], kind: type[Refusal | Caution]) -> list[str]:
+    return list(dict.fromkeys(each.text for each in findings if isinstance(each, kind)))
+
+
+def _waived(findings: list[Finding]) -> list[Finding]:
+    waives = os.environ.get("VERL_EXT_CHECKS") == "warn"
+    return [Caution(each.text) if waives and isinstance(each, Refusal) else each for each in findings]
 
 
 def _plugin_findings(config: DictConfig, ext: ExtConfig) -> Iterator[Finding]:
@@ -96,10 +118,15 @@ def _plugin_findings(config: DictConfig, ext: ExtConfig) -> Iterator[Finding]:
 
 def _verl_refusals(config: DictConfig) -> Iterator[Refusal]:
     from verl.trainer.ppo.utils import need_critic, need_reference_policy
-    from verl.utils.config import validate_config
+    from verl.utils.config import omega_conf_to_dataclass, validate_config
 
+    model = config.actor_rollout_ref.model
+    if (model.lora_rank or model.lora.rank) and find_spec("vllm") is None:  # verl asks vLLM about an unmerged adapter
+        config = copy.deepcopy(config)
+        config.actor_rollout_ref.model.lora.merge = True
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # it says that all checks have passed
             validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=need_critic(config))
+            omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
     except (AssertionError, TypeError, ValueError, hydra.errors.InstantiationException) as error:
         yield Refusal(f"verl refuses this config: {error}")

@@ -3,11 +3,12 @@
 import glob
 import os
 import shutil
+import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import distributions, version
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from omegaconf import DictConfig, OmegaConf
@@ -21,15 +22,24 @@ _PACKAGES = ("verl-ext", "verl", "TransferQueue")
 _REPLY_SECONDS = 120
 
 
-def missing_here(needs: Sequence[Need], is_the_node: bool) -> Iterator[Finding]:
-    for need, is_met in zip(needs, _inspector(needs)(), strict=True):
-        if not is_met and is_the_node:
-            yield Refusal(f"{need.what} is missing. {need.remedy}")
-        elif not is_met:
-            yield Caution(f"{need.what} is missing here. The job will stop if its nodes lack it too. {need.remedy}")
+class Survey(NamedTuple):
+    findings: list[Finding]
+    gpu_bytes: float | None
+    """Of the smallest GPU that was seen."""
+    summary: str
 
 
-def check_nodes(config: DictConfig, needs: Sequence[Need]) -> str:
+def survey_here(needs: Sequence[Need], is_the_node: bool) -> Survey:
+    met, sizes = _inspector(needs)()
+    kind, text = (Refusal, "") if is_the_node else (Caution, " here. The job will stop if its nodes lack it too")
+    missing = [need for need, is_met in zip(needs, met, strict=True) if not is_met]
+    summary = "this machine alone" if is_the_node else "not checked: RAY_ADDRESS is not set"
+    return Survey(
+        [kind(f"{need.what} is missing{text}. {need.remedy}") for need in missing], min(sizes, default=None), summary
+    )
+
+
+def survey_nodes(config: DictConfig, needs: Sequence[Need]) -> Survey:
     """Each node must meet the needs, and have the versions that this machine has."""
     pins = [f"{name}=={own.version}" for name in _PACKAGES for own in distributions(name=name)]
     needs = [*(Need("version", (pin,), pin, "Install the same on every node.") for pin in pins), *needs]
@@ -43,11 +53,10 @@ def check_nodes(config: DictConfig, needs: Sequence[Need]) -> str:
     problems = [
         f"{need.what} is missing on {'every node' if len(nodes) == len(replies) else ', '.join(nodes)}. {need.remedy}"
         for index, need in enumerate(needs)
-        if (nodes := [name for name, met in replies.items() if not met[index]])
+        if (nodes := [name for name, (met, _) in replies.items() if not met[index]])
     ]
-    if problems:
-        raise ExtError("\n".join(problems))
-    return f"{len(replies)}, all with verl-ext {version('verl-ext')}"
+    size = min((size for _, sizes in replies.values() for size in sizes), default=None)
+    return Survey([*map(Refusal, problems)], size, f"{len(replies)}, all with verl-ext {version('verl-ext')}")
 
 
 def _ask_nodes(config: DictConfig, function: Callable) -> dict[str, Any]:
@@ -70,8 +79,10 @@ def _ask_nodes(config: DictConfig, function: Callable) -> dict[str, Any]:
         return dict(zip(pending, ray.get(list(pending.values()), timeout=max(wait, _REPLY_SECONDS)), strict=True))
 
 
-def _inspector(needs: Sequence[Need]) -> Callable[[], list[bool]]:
-    """A function that says whether a machine meets each need. It is nested, so that a node runs it without us."""
+def _inspector(needs: Sequence[Need]) -> Callable[[], tuple[list[bool], list[int]]]:
+    """A function that says whether a machine meets each need, and gives its GPUs' sizes in bytes.
+
+    It is nested, so that a node needs no plugin to run it."""
     wanted = [(need.kind, need.names) for need in needs]
 
     def has_module(name: str) -> bool:
@@ -84,6 +95,16 @@ def _inspector(needs: Sequence[Need]) -> Callable[[], list[bool]]:
         name, _, number = pin.partition("==")
         return any(each.version == number for each in distributions(name=name))
 
+    def gpu_sizes() -> list[int]:
+        query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+        try:
+            return [
+                int(each) * 2**20
+                for each in subprocess.check_output(query, stderr=subprocess.DEVNULL, timeout=20).split()
+            ]
+        except (OSError, ValueError, subprocess.SubprocessError):
+            return []
+
     tests: dict[str, Callable] = {
         "path": os.path.exists,
         "files": lambda pattern: any(map(os.path.isfile, glob.iglob(pattern, recursive=True))),
@@ -91,4 +112,4 @@ def _inspector(needs: Sequence[Need]) -> Callable[[], list[bool]]:
         "module": has_module,
         "version": has_version,
     }
-    return lambda: [any(map(tests[kind], names)) for kind, names in wanted]
+    return lambda: ([any(map(tests[kind], names)) for kind, names in wanted], gpu_sizes())

@@ -5,12 +5,13 @@ import math
 from omegaconf import DictConfig
 
 from verl_ext.config import ExtConfig
-from verl_ext.core.auto import Auto
+from verl_ext.core.auto import THINNING, Auto
 from verl_ext.core.prefix.scheduler import jobs_per_step
 from verl_ext.core.rehearsal import rehearse
 from verl_ext.core.replay.pool import most_rows
 from verl_ext.core.update.layout import Grid
-from verl_ext.plugin.checkpoint.resume import describe_start
+from verl_ext.plugin.checkpoint.resume import describe_start, resume_folder
+from verl_ext.plugin.checkpoint.state_files import read_state
 from verl_ext.plugin.checks.data_files import DataFiles
 from verl_ext.plugin.checks.model_sizes import ModelSizes
 from verl_ext.plugin.checks.parallelism import data_parallel_size, row_multiple, trainer_gpus
@@ -20,18 +21,29 @@ from verl_ext.plugin.settings import is_requested
 
 def describe_job(config: DictConfig, ext: ExtConfig, model: ModelSizes, data: DataFiles) -> dict[str, str]:
     actor, rollout, reward = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout, config.reward
-    methods = [name for name, on in (("replay", ext.replay.enable), ("prefix sampling", ext.prefix.enable)) if on]
     gpus = trainer_gpus(config)
     return {
         "This run": describe_start(config),
-        "Methods": " and ".join(methods) or ("neither" if is_requested(config) else "neither: no +ext= was given"),
+        "Methods": _methods(ext) or ("neither" if is_requested(config) else "neither: no +ext= was given"),
         "Engine": f"{actor.strategy} on {gpus} GPUs, {data_parallel_size(config)} data-parallel ranks; {rollout.name}",
         "Reward": f"{reward.reward_manager.name} manager, {reward.custom_reward_function.path or 'default function'}",
-        "Model": model.describe(),
+        "Model": f"{config.actor_rollout_ref.model.path}; {model.describe()}",
         "Data": data.describe_rows(),
         "Length": data.describe_length(),
         **({} if config.trainer.val_only else _describe_step(config, ext)),
     }
+
+
+def _methods(ext: ExtConfig) -> str:
+    methods = {
+        "replay": ext.replay.enable,
+        "prefix sampling": ext.prefix.enable,
+        "skipping": ext.skip_zero_advantage,
+        "skipped passes": ext.skip_unused_passes,
+        "prompt memory": ext.prompts.enable,
+        "thinning where it pays" if THINNING in ext.left_to_auto else "thinning": ext.majority_ratio,
+    }
+    return " and ".join(", ".join(name for name, is_on in methods.items() if is_on).rsplit(", ", 1))
 
 
 def _describe_step(config: DictConfig, ext: ExtConfig) -> dict[str, str]:
@@ -43,8 +55,11 @@ def _describe_step(config: DictConfig, ext: ExtConfig) -> dict[str, str]:
         "Optimizer steps": f"{mini_batches * actor.ppo_epochs} a step, as in stock verl",
     }
     if ext.left_to_auto:
-        lines["Auto"] = Auto(ext).explain()
-        ext = Auto(ext).settings()
+        auto, folder = Auto(ext), resume_folder(config)
+        saved = folder and read_state(folder, None, config.transfer_queue.backend.SimpleStorage.num_data_storage_units)
+        if saved and "auto" in saved.state["parts"]:
+            auto.load_state_dict(saved.state["parts"]["auto"])
+        lines["Auto"], ext = auto.explain(), auto.settings()
     if ext.prompts.enable:
         lines["Prompt memory"] = f"a prompt without signal sits out up to {ext.prompts.max_rest} epochs"
     if ext.majority_ratio:
