@@ -8,15 +8,17 @@ import tarfile
 from importlib.metadata import version
 from pathlib import Path
 
-import pyarrow.parquet
 import pytest
 import torch
-from harness.checking import check, ray_cluster, recipe  # noqa: F401
+from harness.checking import JOB, ROW, assert_passes, assert_refused, check, job, ray_cluster, recipe, write  # noqa: F401
 from harness.settings import ACTOR, MODEL, ROLLOUT
 
+from verl_ext.choices import configure
 from verl_ext.commands.prepare.command import Options, prepare
+from verl_ext.core.auto import Auto, Seconds
 from verl_ext.cpu.launch import cpu_arguments
 from verl_ext.plugin.checkpoint.run_record import RunRecord
+from verl_ext.plugin.checkpoint.state_files import writing_state
 from verl_ext.plugin.checks.findings import Need
 from verl_ext.plugin.checks.needs import PROGRAMS
 from verl_ext.plugin.checks.nodes import survey_here
@@ -27,27 +29,9 @@ from verl_ext.plugin.config_group import StartupChecks
 REF = "actor_rollout_ref.ref"
 EXECUTABLE = "ray_kwargs.ray_init.runtime_env.py_executable"
 HF_OVERRIDES = f"{ROLLOUT}.engine_kwargs.vllm.hf_overrides"
+MOE = f"model_engine=megatron {MODEL}.path=Qwen/Qwen3-30B-A3B"
+EXPERT = f"{ACTOR}.megatron.expert_model_parallel_size"
 MATH_REWARD = "reward.custom_reward_function.path=pkg://verl_ext.tasks.math_reward"
-JOB = (
-    f"+ext=both algorithm.adv_estimator=grpo {MODEL}.path=Qwen/Qwen3-8B {ROLLOUT}.name=vllm {ROLLOUT}.n=4 "
-    f"data.train_batch_size=4 {ACTOR}.ppo_mini_batch_size=4 {ACTOR}.use_dynamic_bsz=True {ACTOR}.use_kl_loss=True "
-    "data.max_prompt_length=1000 data.max_response_length=3001 "
-    "data.train_files=rows.parquet data.val_files=rows.parquet"
-).split()
-ROW = {
-    "data_source": "openai/gsm8k",
-    "prompt": [{"role": "user", "content": "What is 3 + 4?"}],
-    "reward_model": {"style": "rule", "ground_truth": "7"},
-}
-
-
-def write(path, row=ROW, count=8):
-    rows = [{name: value for name, value in row.items() if value is not None}] * count
-    if path.suffix == ".parquet":
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
-    else:
-        path.write_text(json.dumps(rows) if path.suffix == ".json" else "\n".join(map(json.dumps, rows)))
-    return path
 
 
 def write_tasks(path, **place):
@@ -56,26 +40,6 @@ def write_tasks(path, **place):
     source.write_text("".join(json.dumps({"problem_statement": f"Bug {n}", **task}) + "\n" for n in range(8)))
     prepare(Options(str(source), path))
     return path
-
-
-@pytest.fixture
-def job(check, tmp_path):
-    write(tmp_path / "rows.parquet")
-    return lambda overrides="", *more: check(*JOB, *overrides.split(), *more)
-
-
-def assert_refused(result, *texts):
-    status, output = result
-    errors = "\n".join(line for line in output.splitlines() if not line.startswith("Warning"))
-    assert status == 1 and all(text in errors for text in texts), output
-
-
-def assert_passes(result, *warnings):
-    status, output = result
-    lines = [line for line in output.splitlines() if line.startswith("Warning")]
-    assert status == 0 and len(lines) == len(warnings), output
-    assert all(text in line for text, line in zip(warnings, lines, strict=True)), output
-    return output
 
 
 @pytest.mark.parametrize(
@@ -139,6 +103,11 @@ def test_verls_own_example_passes_with_only_ext_added(check, tmp_path, script):
         (f"{ROLLOUT}.tensor_model_parallel_size=0", [f"{ROLLOUT}.tensor_model_parallel_size must be 1 or more"]),
         ("data.train_files=rows.csv data.val_files=null", ["train_files names rows.csv", "val_files names None"]),
         ("data.train_max_samples=3", ["gives 3 rows, which is less than data.train_batch_size=4"]),
+        (f"{MOE} {EXPERT}=3 trainer.nnodes=3 {ROLLOUT}.n=6", [f"128 experts do not divide by {EXPERT}=3"]),
+        (f"{MOE} {EXPERT}=8 {ACTOR}.megatron.tensor_model_parallel_size=2", [f"8 GPUs do not divide by {EXPERT}=8 x"]),
+        (f"model_engine=megatron {EXPERT}=2", ["The model has no experts"]),
+        (f"{ROLLOUT}.expert_parallel_size=4", ["expert_parallel_size must be equal to tensor_model_parallel_size"]),
+        ("trainer.v1.trainer_mode=separate_async", [f"Set {ROLLOUT}.nnodes", "backend=nccl", "parameter_sync_step"]),
         ("data.prompt_key=question", ["lacks a list of chat messages in question"]),
     ],
 )
@@ -162,6 +131,13 @@ def test_a_setting_that_is_sure_to_fail_is_refused_by_name(job, overrides, texts
         ),
         (f"{ROLLOUT}.max_model_len=3000 {ACTOR}.ppo_max_token_len_per_gpu=3000", ["responses can be cut short"]),
         (f"{ROLLOUT}.quantization=fp8 +{HF_OVERRIDES}.max_position_embeddings=50000", ["Add its quantization_config"]),
+        (f"{MODEL}.lora_rank=16", []),  # whether or not vLLM is installed
+        (f"model_engine=megatron {ACTOR}.megatron.tensor_model_parallel_size=16 trainer.nnodes=2", []),  # 8 KV heads
+        (
+            f"trainer.v1.trainer_mode=separate_async {ROLLOUT}.nnodes=1 {ROLLOUT}.checkpoint_engine.backend=nccl "
+            "trainer.v1.separate_async.parameter_sync_step=1",
+            [],
+        ),
         ("ext.skip_unused_passes=true", ["ext.skip_unused_passes=true does nothing"]),
         ("trainer.total_training_steps=61", ["ends the run after 60 of trainer.total_training_steps=61"]),
         (
@@ -297,6 +273,23 @@ def test_it_says_whether_the_job_starts_or_resumes(check, tmp_path):
     (folder / "global_step_20/actor/huggingface").mkdir(parents=True)
     (folder / "latest_checkpointed_iteration.txt").write_text("20")
     assert f"This run: resumes from {folder / 'global_step_20'}" in check(*arguments)[1]
+
+
+def test_the_table_has_the_models_name_and_what_auto_has_chosen_and_measured(check, tmp_path):
+    arguments = ["+ext=auto", *JOB[1:], "trainer.default_local_dir=run"]
+    output = check(*arguments)[1]
+    assert "Model: Qwen/Qwen3-8B; 36 layers" in output and "auto has not yet measured" in output
+    assert "Methods: skipping, skipped passes, prompt memory and thinning where it pays\n" in output
+
+    auto, checkpoint = Auto(configure("auto")), tmp_path / "run" / "global_step_4"
+    for _ in range(4):
+        auto.observe(Seconds(generation=3, training=7))
+    (checkpoint / "actor/huggingface").mkdir(parents=True)
+    checkpoint.with_name("latest_checkpointed_iteration.txt").write_text("4")
+    with writing_state(checkpoint, {"tokenizer": None, "snapshot": None, "parts": {"auto": auto.state_dict()}}):
+        pass
+    output = check(*arguments)[1]
+    assert "auto measured that generation takes 30%" in output and "Thinning: a group" in output
 
 
 def test_a_checkpoint_that_cannot_be_resumed_is_refused_with_its_fault(job, tmp_path):

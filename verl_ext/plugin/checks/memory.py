@@ -102,12 +102,12 @@ def _megatron(job: Job, widths: Widths) -> Training:
     optimizer = state * (widths.parameters / job.gpus if job[f"{MEGATRON}.use_distributed_optimizer"] else held)
     weights, optimizer = (2 * held, 0) if job.has_lora else ((2 + gradient) * held, optimizer)
 
-    granularity, count = job[f"{RECOMPUTE}_granularity"], job[f"{RECOMPUTE}_num_layers"] or 1
+    granularity, count = job[f"{RECOMPUTE}_granularity"], job[f"{RECOMPUTE}_num_layers"] or 0
     layer = widths.activations(job[f"{RECOMPUTE}_modules"] or () if granularity == "selective" else ())
     kept = widths.layers * layer  # the first of P stages holds P micro-batches, so the stages save nothing
     if granularity == "full" and job[f"{RECOMPUTE}_method"] == "block":
         kept += min(count * stages, widths.layers) * (2 * widths.hidden - layer) + layer
-    elif granularity == "full":
+    elif granularity == "full" and count:
         kept = widths.layers / count * 2 * widths.hidden + count * layer
     logits = 0 if job[f"{MODEL}.use_fused_kernels"] else 10 * widths.vocabulary
     idle = weights * (not job[f"{MEGATRON}.param_offload"]) + optimizer * (not job[f"{MEGATRON}.optimizer_offload"])

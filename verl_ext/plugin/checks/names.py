@@ -24,6 +24,7 @@ _MODULE_KEYS = (
     "actor_rollout_ref.model.external_lib",
 )
 _FILE_KEYS = ("reward.custom_reward_function.path", "data.custom_cls.path", "trainer.v1.sampler.custom_sampler.path")
+_REGISTER = "If a module of yours registers it, name that in VERL_USE_EXTERNAL_MODULES."
 
 
 def name_findings(config: DictConfig) -> Iterator[Finding]:
@@ -31,7 +32,7 @@ def name_findings(config: DictConfig) -> Iterator[Finding]:
     for key, name, known in _unknown(config):
         close = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, 1))
         text = f"{key} names {name}, and verl knows only {', '.join(known)}.{close}"
-        yield Caution(f"{text} It may be registered by {failure}.") if failure else Refusal(text)
+        yield Caution(f"{text} It may be registered by {failure}.") if failure else Refusal(f"{text} {_REGISTER}")
     yield from _kl_findings(config)
 
 
