@@ -31,6 +31,8 @@ EXECUTABLE = "ray_kwargs.ray_init.runtime_env.py_executable"
 HF_OVERRIDES = f"{ROLLOUT}.engine_kwargs.vllm.hf_overrides"
 MOE = f"model_engine=megatron {MODEL}.path=Qwen/Qwen3-30B-A3B"
 EXPERT = f"{ACTOR}.megatron.expert_model_parallel_size"
+LOSS = f"{ACTOR}.policy_loss"
+BYPASS = "algorithm.rollout_correction.bypass_mode=True algorithm.rollout_correction.rollout_is=token"
 MATH_REWARD = "reward.custom_reward_function.path=pkg://verl_ext.tasks.math_reward"
 
 
@@ -131,6 +133,10 @@ def test_a_setting_that_is_sure_to_fail_is_refused_by_name(job, overrides, texts
         ),
         (f"{ROLLOUT}.max_model_len=3000 {ACTOR}.ppo_max_token_len_per_gpu=3000", ["responses can be cut short"]),
         (f"{ROLLOUT}.quantization=fp8 +{HF_OVERRIDES}.max_position_embeddings=50000", ["Add its quantization_config"]),
+        (f"{ROLLOUT}.multi_turn.tool_config_path=rows.parquet", ["no tool is called"] * 2),
+        (f"{ROLLOUT}.multi_turn.tool_config_path=rows.parquet {ROLLOUT}.agent.default_agent_loop=tool_agent", []),
+        (BYPASS, ["ignores algorithm.rollout_correction's rollout_is"]),
+        (f"{BYPASS} {LOSS}.loss_mode=bypass_mode +{LOSS}.rollout_correction=${{algorithm.rollout_correction}}", []),
         (f"{MODEL}.lora_rank=16", []),  # whether or not vLLM is installed
         (f"model_engine=megatron {ACTOR}.megatron.tensor_model_parallel_size=16 trainer.nnodes=2", []),  # 8 KV heads
         (
@@ -185,6 +191,12 @@ def test_a_critics_budget_is_checked_too(check):
     critic = ["+ext=prefix", "algorithm.adv_estimator=gae", "critic.ppo_mini_batch_size=4"]
     long = ["data.max_response_length=32000", f"{ACTOR}.ppo_max_token_len_per_gpu=33000"]
     assert_refused(check(*JOB[1:], *critic, *long), "critic.ppo_infer_max_token_len_per_gpu=32768 can't hold")
+
+
+def test_a_critics_model_need_be_only_on_the_nodes(job, check):
+    critic = ["+ext=none", *JOB[1:], "algorithm.adv_estimator=gae", "critic.model.path=/absent"]
+    assert_passes(check(*critic), "/absent/config.json (critic.model.path) is missing here")
+    assert_refused(check(*critic, "critic.use_dynamic_bsz=False"), "[critic] Please set at least one")
 
 
 def test_positions_come_from_a_models_own_file(job, tmp_path):

@@ -159,7 +159,7 @@ def test_the_size_is_the_one_given_or_else_the_one_seen_and_only_then_80_gb(job,
     (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 143771\necho 81559\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(SystemExit, match="80 GB .as nvidia-smi says"):
+    with pytest.raises(SystemExit, match=r"80 GB \(as nvidia-smi says"):
         start()
     monkeypatch.setenv("VERL_EXT_GPU_GB", "141")
     assert "GPUs: 141 GB each (as VERL_EXT_GPU_GB says)" in assert_passes(job("", *tight))

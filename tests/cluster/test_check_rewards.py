@@ -147,7 +147,7 @@ def test_a_name_that_the_users_code_registers_is_not_refused(changed, tmp_path, 
         return texts(name_findings(changed({key: value.format(module), f"{ACTOR}.policy_loss.loss_mode": loss})))
 
     (tmp_path / f"{tmp_path.name}.py").write_text(
-        f"from {core_algos.__name__} import *\nregister_policy_loss('mine')(id)"
+        f"from {core_algos.__name__} import register_policy_loss as add\nadd('mine')(id)"
     )
     assert said("on_the_nodes_alone", "mine").startswith("Caution")
     assert said(tmp_path.name, "mine") == ""

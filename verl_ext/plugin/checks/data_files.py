@@ -106,6 +106,17 @@ class DataFiles:
             yield Refusal(
                 f"{name} lacks {fields}. Its columns are {', '.join(summary.columns)}. Make it with verl-ext prepare."
             )
+        rollout = self._config.actor_rollout_ref.rollout
+        has_tools = rollout.multi_turn.tool_config_path or rollout.multi_turn.get("function_tool_path")
+        if (
+            has_tools
+            and rollout.agent.default_agent_loop == "single_turn_agent"
+            and "agent_name" not in summary.columns
+        ):
+            yield Caution(
+                f"{name} has no agent_name, so its rows get one turn and no tool is called. "
+                "Set actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent."
+            )
         if self._config.reward.custom_reward_function.path is None and (unknown := _unknown_sources(summary.sources)):
             yield Refusal(
                 f"{name} has the data_source {unknown[0]!r}, which verl's default reward can't grade. "

@@ -21,6 +21,7 @@ from verl_ext.plugin.checks.data_files import DataFiles
 from verl_ext.plugin.checks.findings import Caution, Finding, Need, Refusal
 from verl_ext.plugin.checks.fit import describe_memory, find_gpu, fit_findings
 from verl_ext.plugin.checks.lengths import length_findings
+from verl_ext.plugin.checks.loss_terms import bypass_findings
 from verl_ext.plugin.checks.memory import Job
 from verl_ext.plugin.checks.model_sizes import read_sizes
 from verl_ext.plugin.checks.names import name_findings
@@ -71,6 +72,7 @@ def _examine(config: DictConfig, is_starting: bool) -> tuple[dict[str, str], lis
         *reward_findings(config),
         *(sizes or _verl_refusals(config)),
         *name_findings(config),
+        *bypass_findings(config),
         *separate_async_findings(config),
         *length_findings(config, model),
         *data.findings,
@@ -120,10 +122,13 @@ def _verl_refusals(config: DictConfig) -> Iterator[Refusal]:
     from verl.trainer.ppo.utils import need_critic, need_reference_policy
     from verl.utils.config import omega_conf_to_dataclass, validate_config
 
+    # verl would load the critic's tokenizer, and ask vLLM about an unmerged adapter. Only the nodes need have those.
     model = config.actor_rollout_ref.model
-    if (model.lora_rank or model.lora.rank) and find_spec("vllm") is None:  # verl asks vLLM about an unmerged adapter
+    lacks_vllm = (model.lora_rank or model.lora.rank) and find_spec("vllm") is None
+    if lacks_vllm or need_critic(config):
         config = copy.deepcopy(config)
-        config.actor_rollout_ref.model.lora.merge = True
+        config.actor_rollout_ref.model.lora.merge = bool(lacks_vllm or model.lora.merge)
+        config.critic.model._target_ = "builtins.dict"
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # it says that all checks have passed
             validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=need_critic(config))

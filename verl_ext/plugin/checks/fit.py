@@ -50,7 +50,7 @@ def describe_memory(job: Job, gpu: Gpu) -> dict[str, str]:
     lines = {"GPUs": f"{gpu.size / GB:.0f} GB each ({gpu.source})"}
     if (needs := training(job)) and not job["trainer.val_only"]:
         lines["Training memory"] = (
-            f"about {needs.total / GB:.0f} GB a GPU: {needs.weights / GB:.1f} weights and gradients, "
+            f"about {needs.total / GB:.0f} GB a GPU for the actor: {needs.weights / GB:.1f} weights and gradients, "
             f"{needs.optimizer / GB:.1f} optimizer, up to {needs.activations / GB:.1f} activations"
         )
     if server := generation(job):

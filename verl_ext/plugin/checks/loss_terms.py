@@ -1,6 +1,10 @@
 """What a job's loss, and its logged entropy, need of the rows that an update could leave out."""
 
+from collections.abc import Iterator
+
 from omegaconf import DictConfig, OmegaConf
+
+from verl_ext.plugin.checks.findings import Caution
 
 _ACTOR = "actor_rollout_ref.actor"
 ADVANTAGE_ONLY = ("vanilla", "gspo", "sapo", "cispo", "gpg", "dppo_tv", "dppo_kl", "bypass_mode")
@@ -35,6 +39,17 @@ def unweighable_term(config: DictConfig) -> str | None:
     if (may_be_on or "aux_loss" in str(balancing)) and given.get("moe_aux_loss_coeff") != 0:
         return f"MoE's auxiliary loss, unless {section}.moe_router_load_balancing_type=none"
     return None
+
+
+def bypass_findings(config: DictConfig) -> Iterator[Caution]:
+    """verl's legacy trainer hands these keys to the loss, and its V1 trainer does not."""
+    given, loss = config.algorithm.rollout_correction or {}, f"{_ACTOR}.policy_loss"
+    keys = [key for key in ("loss_type", "rollout_is", "rollout_rs") if given.get(key) not in (None, "ppo_clip")]
+    if keys and given.get("bypass_mode") and OmegaConf.select(config, f"{loss}.loss_mode") != "bypass_mode":
+        yield Caution(
+            f"With bypass_mode=True, verl ignores algorithm.rollout_correction's {' and '.join(keys)}. To train with "
+            f"them, set {loss}.loss_mode=bypass_mode '+{loss}.rollout_correction=${{algorithm.rollout_correction}}'"
+        )
 
 
 def rollouts_give_entropy(config: DictConfig) -> bool:

@@ -20,10 +20,13 @@ _SHARE = "Correct the path, or put it on a file system that the nodes see."
 
 
 def file_needs(config: DictConfig) -> Iterator[Need]:
+    from verl.trainer.ppo.utils import need_critic
+
     def values(*keys: str) -> Iterator[tuple[str, str]]:
         return ((key, str(value)) for key in keys if (value := OmegaConf.select(config, key)))
 
-    for key, path in values(f"{_MODEL}.path", f"{_MODEL}.hf_config_path", f"{_MODEL}.tokenizer_path"):
+    critic = ["critic.model.path"] if need_critic(config) else []
+    for key, path in values(f"{_MODEL}.path", f"{_MODEL}.hf_config_path", f"{_MODEL}.tokenizer_path", *critic):
         if "://" not in path and not is_hub_name(path):
             holds_config = key.endswith(".path") and not config.actor_rollout_ref.model.hf_config_path
             name = os.path.join(path, "config.json") if holds_config else path
