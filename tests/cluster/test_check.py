@@ -75,7 +75,8 @@ def test_verls_own_example_passes_with_only_ext_added(check, tmp_path, script):
     for name in ("gsm8k/train", "gsm8k/test", "math/train", "math/test"):
         (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
         write(tmp_path / "data" / f"{name}.parquet", count=1024)
-    output = assert_passes(check(*(tmp_path / "arguments").read_text().split("\0")[:-1]))
+    tight = ["Training on full micro-batches needs"] * ("megatron" in script)  # it recomputes nothing
+    output = assert_passes(check(*(tmp_path / "arguments").read_text().split("\0")[:-1]), *tight)
     assert "Methods: replay and prefix sampling" in output and "NOT " not in output
 
 

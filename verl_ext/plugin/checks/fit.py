@@ -26,8 +26,10 @@ from verl_ext.plugin.checks.parallelism import sequence_split
 
 _VARIABLE = "VERL_EXT_GPU_GB"
 _DOUBLINGS = (1, 2, 4, 8, 16)
-_ROOM = 0.85
-"""A suggested layout fills no more of a GPU than this."""
+_RESERVED = 4 * GB
+"""In training, for the CUDA contexts, NCCL and a sleeping vLLM."""
+_ROOM = 0.9
+"""A suggested layout for training fills no more of the rest than this."""
 
 
 class Gpu(NamedTuple):
@@ -82,7 +84,7 @@ def fit_findings(job: Job, gpu: Gpu, may_refuse: bool) -> Iterator[Finding]:
 def _in_training(job: Job, size: float) -> Iterator[tuple[str, float, float, float]]:
     """What needs memory, the least that it needs, what it likely needs, and what it has."""
     if (needs := training(job)) and not job["trainer.val_only"]:
-        yield "Training on full micro-batches needs", needs.least, needs.total, size
+        yield "Training on full micro-batches needs", needs.least, needs.total, size - _RESERVED
 
 
 def _in_generation(job: Job, size: float) -> Iterator[tuple[str, float, float, float]]:
