@@ -17,7 +17,6 @@ from verl_ext.plugin.checks.memory import (
     MODEL,
     RECOMPUTE,
     ROLLOUT,
-    VLLM_OVERHEAD,
     Job,
     generation,
     training,
@@ -27,7 +26,8 @@ from verl_ext.plugin.checks.parallelism import sequence_split
 _VARIABLE = "VERL_EXT_GPU_GB"
 _DOUBLINGS = (1, 2, 4, 8, 16)
 _RESERVED = 4 * GB
-"""In training, for the CUDA contexts, NCCL and a sleeping vLLM."""
+"""For CUDA's contexts and NCCL, and for vLLM's activations, or what it keeps asleep."""
+_RECOMPUTE_ALL = {"granularity": "full", "method": "uniform", "num_layers": 1}
 _ROOM = 0.9
 """A suggested layout for training fills no more of the rest than this."""
 
@@ -56,7 +56,7 @@ def describe_memory(job: Job, gpu: Gpu) -> dict[str, str]:
             f"{needs.optimizer / GB:.1f} optimizer, up to {needs.activations / GB:.1f} activations"
         )
     if server := generation(job):
-        cache = max(job[f"{ROLLOUT}.gpu_memory_utilization"] * gpu.size - server.weights - VLLM_OVERHEAD, 0)
+        cache = max(job[f"{ROLLOUT}.gpu_memory_utilization"] * gpu.size - server.weights - _RESERVED, 0)
         lines["Rollout memory"] = (
             f"{server.weights / GB:.1f} GB of weights a GPU and about {cache / GB:.0f} of KV cache, which holds "
             f"{round(cache / server.per_token, -3):,.0f} tokens a replica"
@@ -74,7 +74,7 @@ def fit_findings(job: Job, gpu: Gpu, may_refuse: bool) -> Iterator[Finding]:
             for changes in layouts(job):
                 trial = list(phase(replace(job, changes=changes), gpu.size))
                 if all(each[2] <= each[3] * (_ROOM if phase is _in_training else 1) for each in trial):
-                    words = (f"{key}={value}" for key, value in changes.items() if value != job[key])
+                    words = (f"{key}={value or 'null'}" for key, value in changes.items() if value != job[key])
                     advice = f"This would fit: {' '.join(words)}"
                     break
             text = f"{what} about {likely / GB:.0f} GB, and has {room / GB:.0f}, on a GPU of {gpu.size / GB:.0f} GB"
@@ -89,15 +89,13 @@ def _in_training(job: Job, size: float) -> Iterator[tuple[str, float, float, flo
 
 def _in_generation(job: Job, size: float) -> Iterator[tuple[str, float, float, float]]:
     if server := generation(job):
-        share, least = (
-            job[f"{ROLLOUT}.gpu_memory_utilization"] * size,
-            server.weights + server.per_token * server.context,
-        )
+        share = job[f"{ROLLOUT}.gpu_memory_utilization"] * size
+        least = server.weights + server.per_token * server.context
         what = f"For its weights and the KV cache of one context of {server.context:,} tokens, vLLM needs"
-        yield what, least, least + VLLM_OVERHEAD, share
+        yield what, least, least + _RESERVED, share
         if (needs := training(job)) and job["actor_rollout_ref.hybrid_engine"] and not job["trainer.val_only"]:
             what = "Beside vLLM's share, the part of the trainer that is not offloaded needs"
-            yield what, needs.idle - VLLM_OVERHEAD, needs.idle, size - share
+            yield what, needs.idle - _RESERVED, needs.idle, size - share
 
 
 def _training_layouts(job: Job) -> Iterator[dict[str, Any]]:
@@ -108,26 +106,18 @@ def _training_layouts(job: Job) -> Iterator[dict[str, Any]]:
     if job[f"{ACTOR}.use_dynamic_bsz"]:
         small = {f"{ACTOR}.ppo_max_token_len_per_gpu": math.ceil(job.longest / split)}
     rows = job[f"{ACTOR}.ppo_mini_batch_size"] * job[f"{ROLLOUT}.n"]
+    widest = math.gcd(heads, kv_heads, job["trainer.n_gpus_per_node"])
     for times, stages, tensor in itertools.product(_DOUBLINGS, _DOUBLINGS, _DOUBLINGS[:-1]):
         changes: dict[str, Any] = {"trainer.nnodes": job["trainer.nnodes"] * times, **small}
         ranks, rest = divmod(job.gpus * times, tensor * stages * split)
-        if (
-            rest
-            or rows % ranks
-            or layers % stages
-            or math.gcd(heads, kv_heads, job["trainer.n_gpus_per_node"]) % tensor
-        ):
+        if rest or rows % ranks or layers % stages or widest % tensor:
             continue
         if job[f"{ACTOR}.strategy"] == "megatron":
-            sizes = {"tensor_model": tensor, "pipeline_model": stages}
+            sizes: dict[str, Any] = {"tensor_model": tensor, "pipeline_model": stages, "virtual_pipeline_model": None}
             if experts := job.model.experts:
                 sizes |= {"expert_model": math.gcd(experts, job.gpus * times // stages, 8), "expert_tensor": 1}
             changes |= {f"{MEGATRON}.{name}_parallel_size": size for name, size in sizes.items()}
-            yield changes | {
-                f"{RECOMPUTE}_granularity": "full",
-                f"{RECOMPUTE}_method": "uniform",
-                f"{RECOMPUTE}_num_layers": 1,
-            }
+            yield changes | {f"{RECOMPUTE}_{name}": value for name, value in _RECOMPUTE_ALL.items()}
         elif tensor == stages == 1:
             changes |= {f"{MODEL}.enable_gradient_checkpointing": True, f"{FSDP}.fsdp_size": -1}
             yield from (changes, changes | {f"{MODEL}.use_fused_kernels": True})

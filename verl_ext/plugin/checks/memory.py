@@ -11,7 +11,6 @@ from verl_ext.plugin.checks.parallelism import sequence_split
 
 GB = 2**30
 """As in a GPU's name: one of "80 GB" has about 80 x 2^30 bytes."""
-VLLM_OVERHEAD = 4 * GB
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "model", "rollout"))
 MEGATRON, FSDP = f"{ACTOR}.megatron", f"{ACTOR}.fsdp_config"
 RECOMPUTE = f"{MEGATRON}.override_transformer_config.recompute"
@@ -104,7 +103,7 @@ def _megatron(job: Job, widths: Widths) -> Training:
 
     granularity, count = job[f"{RECOMPUTE}_granularity"], job[f"{RECOMPUTE}_num_layers"] or 0
     layer = widths.activations(job[f"{RECOMPUTE}_modules"] or () if granularity == "selective" else ())
-    kept = widths.layers * layer  # the first of P stages holds P micro-batches, so the stages save nothing
+    kept: float = widths.layers * layer  # the first of P stages holds P micro-batches, so the stages save nothing
     if granularity == "full" and job[f"{RECOMPUTE}_method"] == "block":
         kept += min(count * stages, widths.layers) * (2 * widths.hidden - layer) + layer
     elif granularity == "full" and count:

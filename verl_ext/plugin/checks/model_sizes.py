@@ -13,7 +13,7 @@ from verl_ext.errors import ExtError
 POSITIONS = "max_position_embeddings"
 _SHAPE = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _QWEN3_KEYS = (*_SHAPE, "hidden_size", "intermediate_size", "tie_word_embeddings")
-_QWEN3_KEYS += ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
+_EXPERT_KEYS = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
 _QWEN3 = {
     "4B": (36, 32, 8, 2560, 9728, True),
     "8B": (36, 32, 8, 4096, 12288),
@@ -23,7 +23,7 @@ _QWEN3 = {
 }
 _KNOWN = {
     f"Qwen/Qwen3-{size}{kind}": {"hidden_act": "silu", "head_dim": 128, "vocab_size": 151_936, POSITIONS: positions}
-    | dict(zip(_QWEN3_KEYS, sizes, strict=False))
+    | dict(zip(_QWEN3_KEYS + _EXPERT_KEYS, sizes, strict=False))
     for size, sizes in _QWEN3.items()
     for kind, positions in (("", 40_960), ("-Base", 32_768))
 }
