@@ -47,7 +47,7 @@ def write_tasks(path, **place):
 @pytest.mark.parametrize(
     "overrides",
     [
-        f"--config-path=config --config-name=ppo_megatron_trainer.yaml {ACTOR}.megatron.tensor_model_parallel_size=2",
+        f"--config-path=config --config-name=ppo_megatron_trainer.yaml {ACTOR}.megatron.tensor_model_parallel_size=4",
         f"-cp ./config -cn ppo_trainer {EXECUTABLE}=null data.train_files=['rows.parquet','ro*.parquet']",
     ],
 )

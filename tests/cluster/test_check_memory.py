@@ -132,7 +132,7 @@ def test_each_setting_moves_the_part_that_it_should(sized):
     [
         (f"{LARGE} {ROLLOUT_TENSOR}=4", TENSOR),
         (f"{MODEL}.path=Qwen/Qwen3-30B-A3B model_engine=megatron", "expert_model_parallel_size=8"),
-        (f"{MODEL}.path=Qwen/Qwen3-32B trainer.n_gpus_per_node=4 {ROLLOUT_TENSOR}=4", "trainer.nnodes=4"),
+        (f"{MODEL}.path=Qwen/Qwen3-32B trainer.n_gpus_per_node=4 {ROLLOUT_TENSOR}=4", "trainer.nnodes=2"),
         (f"{MODEL}.path=Qwen/Qwen3-32B trainer.nnodes=4 {ROLLOUT_TENSOR}=1", "one context of 40,960 tokens"),
         (f"model_engine=megatron {TENSOR}=2 {SHARE}=0.8", "param_offload=True"),
     ],

@@ -107,10 +107,11 @@ def _training_layouts(job: Job) -> Iterator[dict[str, Any]]:
         small = {f"{ACTOR}.ppo_max_token_len_per_gpu": math.ceil(job.longest / split)}
     rows = job[f"{ACTOR}.ppo_mini_batch_size"] * job[f"{ROLLOUT}.n"]
     widest = math.gcd(heads, kv_heads, job["trainer.n_gpus_per_node"])
+    narrowest = min(job[f"{MEGATRON}.tensor_model_parallel_size"] or 1, widest)
     for times, stages, tensor in itertools.product(_DOUBLINGS, _DOUBLINGS, _DOUBLINGS[:-1]):
         changes: dict[str, Any] = {"trainer.nnodes": job["trainer.nnodes"] * times, **small}
         ranks, rest = divmod(job.gpus * times, tensor * stages * split)
-        if rest or rows % ranks or layers % stages or widest % tensor:
+        if rest or rows % ranks or layers % stages or widest % tensor or tensor < narrowest:
             continue
         if job[f"{ACTOR}.strategy"] == "megatron":
             sizes: dict[str, Any] = {"tensor_model": tensor, "pipeline_model": stages, "virtual_pipeline_model": None}
@@ -127,9 +128,10 @@ def _rollout_layouts(job: Job) -> Iterator[dict[str, Any]]:
     engine = MEGATRON if job[f"{ACTOR}.strategy"] == "megatron" else FSDP
     common = math.gcd(job.gpus // job[f"{ROLLOUT}.data_parallel_size"], (job.model.shape or {})["num_attention_heads"])
     tensor, share = f"{ROLLOUT}.tensor_model_parallel_size", f"{ROLLOUT}.gpu_memory_utilization"
-    for fraction, times, offloads in itertools.product((job[share], 0.8), _DOUBLINGS, (False, True)):
+    contexts = ({}, {f"{ROLLOUT}.max_model_len": job.longest})
+    for fraction, times, offloads, context in itertools.product((job[share], 0.8), _DOUBLINGS, (False, True), contexts):
         if common % (job[tensor] * times) == 0:
-            changes = {tensor: job[tensor] * times, share: fraction, f"{ROLLOUT}.max_model_len": job.longest}
+            changes = {tensor: job[tensor] * times, share: fraction, **context}
             if job[f"{ROLLOUT}.expert_parallel_size"] > 1:
                 changes[f"{ROLLOUT}.expert_parallel_size"] = job[f"{ROLLOUT}.expert_parallel_size"] * times
             yield changes | {f"{engine}.{part}_offload": True for part in ("param", "optimizer") if offloads}
