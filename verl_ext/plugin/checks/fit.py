@@ -128,7 +128,7 @@ def _rollout_layouts(job: Job) -> Iterator[dict[str, Any]]:
     engine = MEGATRON if job[f"{ACTOR}.strategy"] == "megatron" else FSDP
     common = math.gcd(job.gpus // job[f"{ROLLOUT}.data_parallel_size"], (job.model.shape or {})["num_attention_heads"])
     tensor, share = f"{ROLLOUT}.tensor_model_parallel_size", f"{ROLLOUT}.gpu_memory_utilization"
-    contexts = ({}, {f"{ROLLOUT}.max_model_len": job.longest})
+    contexts: list[dict[str, int]] = [{}, {f"{ROLLOUT}.max_model_len": job.longest}]
     for fraction, times, offloads, context in itertools.product((job[share], 0.8), _DOUBLINGS, (False, True), contexts):
         if common % (job[tensor] * times) == 0:
             changes = {tensor: job[tensor] * times, share: fraction, **context}
