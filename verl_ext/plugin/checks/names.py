@@ -19,6 +19,8 @@ _REGISTRIES = {
     _SERVER: "verl.workers.rollout.replica:RolloutReplicaRegistry._registry",
     _AGENT: "verl.experimental.agent_loop.agent_loop:_agent_loop_registry",
 }
+_DEFAULTS = (("trainer.v1.trainer_mode", "sync"), (_MANAGER, "naive"), (_AGENT, "single_turn_agent"))
+"""verl's own, which are not looked up: their registries take over a second to import."""
 _MODULE_KEYS = (
     "ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES",
     "actor_rollout_ref.model.external_lib",
@@ -44,8 +46,9 @@ def _unknown(config: DictConfig) -> Iterator[tuple[str, str, list[str]]]:
         _AGENT: agent.agent_loop_config_path or agent.get("agent_loop_manager_class"),
     }
     for key, registry in _REGISTRIES.items():
-        known = [] if is_elsewhere.get(key) else sorted(pkgutil.resolve_name(registry))
-        yield from ((key, name, known) for name in _listed(config, key) if known and name not in known)
+        if not is_elsewhere.get(key) and (key, OmegaConf.select(config, key)) not in _DEFAULTS:
+            known = sorted(pkgutil.resolve_name(registry))
+            yield from ((key, name, known) for name in _listed(config, key) if name not in known)
 
 
 def _listed(config: DictConfig, key: str) -> list[str]:
