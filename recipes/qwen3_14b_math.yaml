@@ -1,4 +1,4 @@
-# Qwen3-14B on math: 4 nodes of 8 x 80 GB. Megatron TP4 PP1 CP1 DP8; vLLM TP2.
+# Qwen3-14B on math: 4 nodes of 8 x 80 GB. Megatron TP4 PP1 CP1 DP8; vLLM TP4.
 # `verl-ext check` estimates its memory.
 defaults:
   - ppo_trainer
@@ -9,7 +9,8 @@ defaults:
   - _self_
 
 recipe: qwen3_14b_math
-parallel: {tensor: 4, pipeline: 1, context: 1, rollout: 2}
+parallel: {tensor: 4, pipeline: 1, context: 1, rollout: 4}
+recomputed_layers: {at_18432: 8, at_34816: 28} # see layout/megatron.yaml
 
 trainer:
   nnodes: 4 # scripts/slurm.sh replaces this with the allocation's

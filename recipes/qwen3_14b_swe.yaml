@@ -10,6 +10,7 @@ defaults:
 
 recipe: qwen3_14b_swe
 parallel: {tensor: 4, pipeline: 1, context: 2, rollout: 4}
+recomputed_layers: {at_18432: 8} # see layout/megatron.yaml
 
 trainer:
   nnodes: 4 # scripts/slurm.sh replaces this with the allocation's

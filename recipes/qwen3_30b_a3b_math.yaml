@@ -11,6 +11,7 @@ defaults:
 
 recipe: qwen3_30b_a3b_math
 parallel: {tensor: 4, pipeline: 1, context: 1, expert: 8, expert_tensor: 1, rollout: 4}
+recomputed_layers: {at_18432: 24} # see layout/megatron.yaml
 
 trainer:
   nnodes: 4 # scripts/slurm.sh replaces this with the allocation's

@@ -10,6 +10,7 @@ defaults:
 
 recipe: qwen3_4b_math
 parallel: {tensor: 2, pipeline: 1, context: 1, rollout: 1}
+recomputed_layers: {at_18432: 8, at_34816: 28} # see layout/megatron.yaml
 
 trainer:
   nnodes: 1 # scripts/slurm.sh replaces this with the allocation's

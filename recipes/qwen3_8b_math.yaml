@@ -1,4 +1,4 @@
-# Qwen3-8B on math: 2 nodes of 8 x 80 GB. Megatron TP2 PP1 CP1 DP8; vLLM TP1.
+# Qwen3-8B on math: 2 nodes of 8 x 80 GB. Megatron TP2 PP1 CP1 DP8; vLLM TP2.
 # `verl-ext check` estimates its memory.
 defaults:
   - ppo_trainer
@@ -9,7 +9,8 @@ defaults:
   - _self_
 
 recipe: qwen3_8b_math
-parallel: {tensor: 2, pipeline: 1, context: 1, rollout: 1}
+parallel: {tensor: 2, pipeline: 1, context: 1, rollout: 2}
+recomputed_layers: {at_18432: 24} # see layout/megatron.yaml
 
 trainer:
   nnodes: 2 # scripts/slurm.sh replaces this with the allocation's

@@ -21,8 +21,10 @@ actor_rollout_ref:
       optimizer_offload: true
       override_transformer_config:
         recompute_granularity: full
-        recompute_method: uniform
-        recompute_num_layers: 1
+        # Of each pipeline stage's layers, as few as keep `check`'s estimate within 60 of a GPU's 80 GB, or 52 with
+        # experts. A recipe gives the number for its own model and sizes, by token budget. Any other budget takes all.
+        recompute_method: block
+        recompute_num_layers: ${oc.select:recomputed_layers.at_${actor_rollout_ref.actor.ppo_max_token_len_per_gpu},999}
   rollout:
     tensor_model_parallel_size: ${parallel.rollout}
     gpu_memory_utilization: 0.7

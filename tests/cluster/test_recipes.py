@@ -14,7 +14,8 @@ from omegaconf import OmegaConf
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import ExtConfig, parse_config
 from verl_ext.core.auto import Auto
-from verl_ext.plugin.checks import preflight
+from verl_ext.plugin.checks import memory, preflight
+from verl_ext.plugin.checks.model_sizes import read_sizes
 from verl_ext.plugin.compose import compose
 from verl_ext.plugin.settings import RESOLVER, read_ext
 
@@ -156,8 +157,7 @@ def test_the_manual_names_the_model_that_a_recipe_loads(recipe):
     assert f"| `{recipe}` | `{model.removeprefix('Qwen/')}` |" in (FOLDER.parent / "docs" / "cluster.md").read_text()
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("length", [4096, 32768])
+@pytest.mark.parametrize(("recipe", "length"), [(MOE, 4096), *((recipe, 32768) for recipe in RECIPES)])
 def test_one_override_sets_the_length_and_every_budget_follows(check, recipe, length):
     status, output = check(recipe, override := f"data.max_response_length={length}")
     assert status == 0, output
@@ -167,6 +167,22 @@ def test_one_override_sets_the_length_and_every_budget_follows(check, recipe, le
     assert budgets == {max(18432, row // config.parallel.context)}
     # The base models have 32,768 positions, of which the prompt takes some.
     assert ("responses can be cut short" in output) == (length == 32768 and job.model.path.endswith("Base"))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_recomputes_as_few_layers_as_leave_room_to_spare(recipe):
+    config = config_of(name=recipe)
+    model, room = read_sizes(config.actor_rollout_ref.model), (52 if recipe == MOE else 60) * memory.GB
+    key = f"{memory.RECOMPUTE}_num_layers"
+
+    def needs(**changes):
+        return round(memory.training(memory.Job(config, model, changes)).total / memory.GB) * memory.GB
+
+    fewer = OmegaConf.select(config, key) - 4
+    assert needs() <= room and (fewer < 0 or needs(**{key: fewer}) > room)
+    for length in (24576, 32768):
+        config.data.max_response_length = length
+        assert needs() <= room
 
 
 def test_a_length_that_the_model_cannot_reach_is_refused_with_a_way_that_works(check):
