@@ -1,8 +1,9 @@
 """Composes verl's real config, as ``main_ppo`` would."""
 
-from hydra import compose, initialize_config_module
+import hydra
 
 from verl_ext.cpu.launch import cpu_arguments
+from verl_ext.plugin.compose import compose
 
 ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "rollout", "model"))
 
@@ -10,5 +11,7 @@ ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "roll
 def compose_config(*overrides):
     import verl  # noqa: F401  (loads the plugin)
 
-    with initialize_config_module("verl.trainer.config", version_base=None):
-        return compose("ppo_trainer", cpu_arguments(overrides))
+    if "--config-name" in overrides:
+        return compose(cpu_arguments(overrides))[0]
+    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+        return hydra.compose("ppo_trainer", cpu_arguments(overrides))
