@@ -8,11 +8,13 @@ from verl_ext.config import AUTO, SWITCHES, ExtConfig, parse_config
 _REPLAY = {"replay.enable": True}
 _PREFIX = {"prefix.enable": True}
 _SKIP = {"skip_zero_advantage": True}
+_AUTO = {**dict.fromkeys(SWITCHES, AUTO), "keep_denominator": True, "reuse_log_probs": True}
 
 CHOICES: dict[str, dict[str, Any]] = {
     "none": {},
     "skip": {**_SKIP, "skip_unused_passes": True, "keep_denominator": True},
-    "auto": {**dict.fromkeys(SWITCHES, AUTO), "keep_denominator": True},
+    "auto": _AUTO,
+    "fast": _AUTO,  # and verl's own keys, which plugin/fast.py sets
     "thin": {**_SKIP, "skip_unused_passes": True, "majority_ratio": 1.0},
     "replay": _REPLAY,
     "prefix": _PREFIX,

@@ -140,6 +140,9 @@ class ExtConfig(_Section):
     skip_unused_passes: bool = Field(
         default=False, description="Compute no old or reference log-probs for rows that are left out of the update."
     )
+    reuse_log_probs: bool = Field(
+        default=False, description="Take the first mini-batch's old log-probs from the update, where they are the same."
+    )
     keep_denominator: bool = Field(
         default=False, description="Divide the loss by the whole fresh batch, as stock verl does, whatever is left out."
     )

@@ -87,6 +87,7 @@ class ModellessTrainer(PPOTrainer):
 
     def __init__(self, config: DictConfig) -> None:
         super().__init__(config)
+        self._is_stock = True  # the plugin decides this as it makes the workers, and here are none
         self.global_steps, self.total_training_steps = 0, 10**6
         self.reward_loop_manager = SimpleNamespace(reward_loop_worker_handles=[])
         self.actor_rollout_wg = SimpleNamespace(

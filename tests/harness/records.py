@@ -8,7 +8,9 @@ from functools import cached_property
 import torch
 
 from harness.settings import compose_config
+from verl_ext.cpu.launch import cpu_arguments
 from verl_ext.io.logs import read_metrics
+from verl_ext.plugin.compose import compose
 
 QUESTION_TOKENS = 14  # every problem, with the chat template
 
@@ -62,6 +64,8 @@ class Run:
 
     @cached_property
     def config(self):
+        if "--config-name" in self.arguments:
+            return compose(cpu_arguments(self.arguments))[0]
         return compose_config(*self.arguments)
 
     @cached_property
@@ -138,17 +142,18 @@ class Run:
         if "ext" not in self.config or not (self.config.ext.majority_ratio or self.config.ext.skip_zero_advantage):
             return 1
         step, _ = self.first_seen[identity(row)]
+        run = self if self.events("fresh", step) else self.earlier
         side, kept = (
             sum(each["uid"] == row["uid"] and passed(each) == passed(row) for each in rows)
-            for rows in (self.rows("fresh", step), self.trained(step))
+            for rows in (run.rows("fresh", step), run.trained(step))
         )
         return side / kept
 
     def generated_spans(self, row):
-        """Where the row holds a reply that the server gave in the row's own step."""
+        """Where the row holds a reply that the server gave in the row's own step, or in any if it ran on."""
         ids = row["input_ids"].tolist()
-        spans = {}
-        for call in self.events("generate", row["global_steps"]):
+        spans, is_sync = {}, self.config.trainer.v1.trainer_mode == "sync"
+        for call in self.events("generate", row["global_steps"] if is_sync else None):
             start, end = len(call["prompt"]), len(call["prompt"]) + len(call["reply"])
             if ids[start + 1 : end] == call["reply"][1:]:  # one loop rewrites a first token
                 spans[start] = end
@@ -160,4 +165,4 @@ class Run:
         return {uid for uid in self.prefixes if tags.get(uid, {}).get("status") in ("pending", "running")}
 
     def step_with_prefix_in_flight(self):
-        return next(step for step in self.steps[1:-1] if self.prefixes_in_flight(step))
+        return next(step for step in reversed(self.steps) if self.prefixes_in_flight(step))

@@ -21,22 +21,13 @@ SAVING = ["trainer.save_freq=1", f"{ACTOR}.checkpoint.save_contents=[model,optim
 # An epoch of 24 prompts is three steps long.
 SHORT_EPOCHS = ["data.train_max_samples=24", "trainer.total_training_steps=3", *SAVING]
 ONE_RANK = [*BOTH, *SAVING, "trainer.total_training_steps=6"]
-COLOCATE = [
-    *BOTH,
-    *SAVING,
-    "trainer.v1.trainer_mode=colocate_async",
-    DUMPS,
-    "algorithm.adv_estimator=rloo",
-    "algorithm.filter_groups.enable=true",
-    f"{ROLLOUT}.agent.default_agent_loop=slow",
-    "ext.replay.tau_max=3",
-]
 THINNED_BOTH = ["+ext=thin", "ext.prefix.enable=true", "ext.replay.enable=true", "ext.replay.warmup_steps=0"]
 # An epoch of 16 prompts is two steps long, or less once some rest.
 AUTO = ["+ext=auto", "ext.prompts.rest_below=0.1", "data.train_max_samples=16"]
+WEIGHTED = ["algorithm.rollout_correction.rollout_is=token", f"{ROLLOUT}.agent.default_agent_loop=mismatched"]
 # Each serves few tests for about a minute. Leaving them out leaves CI room to spare on two cores.
-SLOW_RUNS = {"to_stock", "more_ranks", "no_sandboxes", "colocate_async_resumed"}
-SLOW_RUNS |= {"no_validation", "auto_async", "auto_separate", "auto_resumed", "several_outputs"}
+SLOW_RUNS = {"to_stock", "more_ranks", "no_sandboxes", "fast_swe"}
+SLOW_RUNS |= {"no_validation", "auto_separate", "auto_resumed", "several_outputs"}
 
 
 def once(method):
@@ -120,26 +111,12 @@ class Scenarios:
     def auto_killed(self):
         """Generation is slow."""
         overrides = [*AUTO, "trainer.total_training_steps=7", "trainer.save_freq=5", "trainer.n_gpus_per_node=2"]
-        return dict(overrides=overrides, hang="update:7", variables={"PROBE_SLOW": "generation"})
+        return dict(overrides=[*overrides, *WEIGHTED], hang="update:7", variables={"PROBE_SLOW": "generation"})
 
     @once
     def auto_resumed(self):
-        overrides = [*AUTO, "trainer.total_training_steps=7", "trainer.n_gpus_per_node=2"]
+        overrides = [*AUTO, "trainer.total_training_steps=7", "trainer.n_gpus_per_node=2", *WEIGHTED]
         return dict(overrides=overrides, resume=(self.auto_killed, None))
-
-    @once
-    def auto_async(self):
-        """Training is slow. It starts from another run's memory, with both methods and the group filter."""
-        overrides = [
-            *AUTO,
-            *("ext.replay.enable=true", "ext.prefix.enable=true", "ext.prefix.max_share=0.25"),
-            f"ext.prompts.memory={self.auto_killed.checkpoints / 'global_step_5/verl_ext/prompts.jsonl'}",
-            *("data.train_max_samples=48", "trainer.total_training_steps=6", "trainer.v1.trainer_mode=colocate_async"),
-            "algorithm.filter_groups.enable=true",
-            f"{ACTOR}.loss_agg_mode=seq-mean-token-mean",
-            DUMPS,
-        ]
-        return dict(overrides=overrides, variables={"PROBE_SLOW": "training"})
 
     @once
     def auto_separate(self):
@@ -218,16 +195,29 @@ class Scenarios:
         ]
         return dict(overrides=overrides, resume=(self.one_rank, 3))
 
-    @once
-    def colocate_async(self):
-        return dict(overrides=[*COLOCATE, "trainer.total_training_steps=5"])
+    def _fast(self):
+        """Both methods and the group filter. It starts from another run's memory, and waits for the slow groups."""
+        return [
+            *("+ext=fast", *AUTO[1:], "data.train_max_samples=48", *SAVING, DUMPS),
+            *("ext.replay.enable=true", "ext.prefix.enable=true", *BOTH[1:], "ext.replay.tau_max=3"),
+            f"ext.prompts.memory={self.auto_killed.checkpoints / 'global_step_5/verl_ext/prompts.jsonl'}",
+            *("algorithm.adv_estimator=rloo", "algorithm.filter_groups.enable=true"),
+            "trainer.v1.sampler.max_off_policy_threshold=2",
+            f"{ACTOR}.loss_agg_mode=seq-mean-token-mean",
+            f"{ROLLOUT}.agent.default_agent_loop=slow",
+        ]
 
     @once
-    def colocate_async_resumed(self):
-        step = self.colocate_async.step_with_prefix_in_flight()
-        return dict(
-            overrides=[*COLOCATE, f"trainer.total_training_steps={step + 3}"], resume=(self.colocate_async, step)
-        )
+    def fast_killed(self):
+        """Training is slow."""
+        overrides = [*self._fast(), "trainer.total_training_steps=9"]
+        return dict(overrides=overrides, hang="update:7", variables={"PROBE_SLOW": "training"})
+
+    @once
+    def fast_resumed(self):
+        step = self.fast_killed.step_with_prefix_in_flight()
+        overrides = [*self._fast(), f"trainer.total_training_steps={step + 3}"]
+        return dict(overrides=overrides, resume=(self.fast_killed, step))
 
     @once
     def separate_async(self):
@@ -395,6 +385,10 @@ class Scenarios:
         return self._swe_recipe(f"data.val_files={self._long_bug}", "trainer.test_freq=1")
 
     @once
+    def fast_swe(self):
+        return self._swe_recipe("ext=fast", "trainer.total_training_steps=3")
+
+    @once
     def no_validation(self):
         validation = [f"data.val_files={self._long_bug}", "trainer.val_before_train=true"]
         return dict(self._swe_recipe("ext.swe.backend=docker", *validation, VERL_EXT_CHECKS="warn"), check=False)
@@ -412,10 +406,10 @@ TRAINING_RUNS = [
     "restarted",
     "from_stock",
     "more_ranks",
-    "colocate_async",
-    "colocate_async_resumed",
+    "fast_killed",
+    "fast_resumed",
     "separate_async",
     "faults",
     "several_outputs",
 ]
-AUTO_RUNS = ["auto_killed", "auto_async", "auto_separate"]
+AUTO_RUNS = ["auto_killed", "fast_killed", "auto_separate"]

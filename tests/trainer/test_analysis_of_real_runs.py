@@ -18,7 +18,7 @@ from verl_ext.commands.report.formulas import AesWeights
 from verl_ext.io.logs import read_metrics
 from verl_ext.plugin.checks.table import row_bytes
 
-DUMPED = ["one_rank", "thinned", "disabled", "colocate_async", "faults", "several_outputs", "agents", "auto_async"]
+DUMPED = ["one_rank", "thinned", "disabled", "fast_killed", "faults", "several_outputs", "agents"]
 
 
 def dumped(run, step):
@@ -54,7 +54,7 @@ def test_the_thinned_run_has_every_kind_of_row(runs):
     assert any(float(row["weight"]) > 1 for step in run.steps for row in replays(run, step))
 
 
-@pytest.mark.parametrize("run", ["one_rank", "thinned", "colocate_async", "faults", "auto_async"], indirect=True)
+@pytest.mark.parametrize("run", ["one_rank", "thinned", "fast_killed", "faults"], indirect=True)
 def test_dumped_cuts_are_those_in_the_requests_to_the_server(run):
     tokenizer, prefixed = AutoTokenizer.from_pretrained(run.model), 0
     sent = {tuple(event["prompt"]) for event in run.events("route")}
@@ -101,7 +101,7 @@ def test_an_agents_dumped_turns_are_the_servers_replies(runs):
     assert turns > 200
 
 
-@pytest.mark.parametrize("run", ["one_rank", "thinned", "killed_in_generation", "colocate_async"], indirect=True)
+@pytest.mark.parametrize("run", ["one_rank", "thinned", "killed_in_generation", "fast_killed"], indirect=True)
 def test_a_parent_is_the_rollout_that_the_prefix_came_from(run):
     """The third run resumes with jobs waiting, and the fourth has requests that outlast their step."""
     rows, children = by_key(run), 0

@@ -21,7 +21,7 @@ def sent(run, step):
 def test_with_slow_generation_it_settles_and_does_not_thin(runs):
     run = runs.auto_killed
     assert [run.metrics[step]["ext/auto/settled"] for step in run.steps] == [0, 0, 0, 0, 1, 1]
-    assert run.metrics[5]["ext/auto/generation_share"] > 0.5
+    assert run.metrics[5]["ext/auto/generation_share"] > 0.6
     assert not any(is_thinned(run, step) or run.metrics[step]["ext/auto/thinning"] for step in run.steps)
     assert run.log.count("auto measured that generation takes") == 1 and "thinning: off" in run.log
 
@@ -44,7 +44,7 @@ def test_it_does_not_thin_where_generation_runs_beside_training(runs):
     assert not any(is_thinned(run, step) for step in run.steps)
 
 
-@pytest.mark.parametrize("run", ["auto_killed", "auto_async", "resting"], indirect=True)
+@pytest.mark.parametrize("run", ["auto_killed", "fast_killed", "resting"], indirect=True)
 def test_no_prompt_comes_twice_in_a_batch(run):
     for event in run.events("fresh"):
         groups = episodes_by_prompt(event["rows"]).values()
@@ -52,14 +52,14 @@ def test_no_prompt_comes_twice_in_a_batch(run):
 
 
 def test_with_slow_training_it_settles_and_thins(runs):
-    run = runs.auto_async
-    assert run.metrics[5]["ext/auto/generation_share"] < 0.5
+    run = runs.fast_killed
+    assert run.metrics[5]["ext/auto/generation_share"] < 0.6
     assert [run.metrics[step]["ext/auto/thinning"] for step in run.steps] == [0, 0, 0, 0, 1, 1]
     assert [is_thinned(run, step) for step in run.steps] == [False] * 4 + [True] * 2
 
 
 def test_keys_that_the_user_sets_win(runs):
-    run = runs.auto_async
+    run = runs.fast_killed
     assert run.prefixes and any(run.replayed(step) for step in run.steps)
 
 
@@ -96,7 +96,7 @@ def test_after_a_kill_it_resumes_with_its_memory_and_its_choices(runs):
 
 
 def test_another_runs_memory_serves_a_dataset_that_has_grown(runs):
-    run = runs.auto_async
+    run = runs.fast_killed
     assert "has results for 16 prompts" in run.log
     lines = (runs.auto_killed.checkpoints / "global_step_5/verl_ext/prompts.jsonl").read_text().splitlines()
     assert len({json.loads(line)["key"] for line in lines}) == 16

@@ -43,11 +43,11 @@ def test_resting_raises_the_score_of_the_rollouts_but_not_the_logged_one(runs):
     assert fmean(run.metrics[step]["critic/score/mean"] for step in steps) == pytest.approx(0.25, abs=0.04)
 
 
-def test_without_a_pass_over_most_flat_rows_the_entropy_is_still_the_whole_batchs(runs):
+def test_without_the_pass_the_entropy_is_still_the_whole_batchs(runs):
     run, counts, expected = runs.resting, turns_stood_for(runs.resting), []
     for step in run.steps:
         rows, model = run.rows("fresh", step), reference.load(run.model, run.mini_batches(step)[0][0]["weights"])
-        assert len(run.events("_compute_old_log_prob", step)[0]["keys"]) < len(rows)
+        assert not run.events("_compute_old_log_prob", step)
         with torch.no_grad():
             total = sum(counts[row["uid"]] * float(reference.response_entropy(model, row).sum()) for row in rows)
         expected.append(total / sum(counts[row["uid"]] * len(row["responses"]) for row in rows))

@@ -23,12 +23,12 @@ def test_a_score_of_minus_one_is_a_failure(runs):
 
 
 def test_the_group_filter_dropped_prefixed_groups(runs):
-    for run in (runs.from_stock, runs.colocate_async):
+    for run in (runs.from_stock, runs.fast_killed):
         assert episodes_by_prompt(run.rows("dropped")).keys() & run.prefixes.keys()
 
 
 def test_async_rollouts_are_older_than_the_step_that_first_trains_on_them(runs):
-    for run in (runs.colocate_async, runs.separate_async):
+    for run in (runs.fast_killed, runs.separate_async):
         seen = (run.first_seen[identity(row)] for row in replayed_rows(run))
         assert any(row["tag"]["min_global_steps"] + 1 < step for step, row in seen)
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 from harness import reference
 from harness.records import has_advantage, identity, is_padding
-from harness.scenarios import AUTO_RUNS, TRAINING_RUNS
+from harness.scenarios import TRAINING_RUNS
 
 TOLERANCE = 1e-4
 FULL_WEIGHT_RUNS = [name for name in TRAINING_RUNS if name != "several_outputs"]  # that one trains adapters
+OTHER_RUNS = ["thinned", "resting", "math_recipe", "auto_killed", "auto_separate", "fast_swe"]
 
 
 def denominator(run, step, mini_batches):
@@ -26,6 +27,19 @@ def denominator(run, step, mini_batches):
 def whole_denominator(run, rows, mini_batches):
     """Under ``keep_denominator``: the fresh batch."""
     return len(rows) / mini_batches, sum(int(run.live_tokens(row).sum()) for row in rows) / mini_batches
+
+
+@torch.no_grad()
+def after_a_pass(run, rows):
+    """With the old log-probs of the policy that began its first step, a row also gets their weights."""
+    updates, passed = run.history("update"), []
+    for step, members in itertools.groupby(rows, key=lambda row: run.first_seen[identity(row)][0]):
+        policy = reference.load(run.model, next(each["weights"] for each in updates if each["step"] == step))
+        for row in members:
+            passed.append({**row, "old_log_probs": (old := reference.response_log_probs(policy, row))})
+            if run.config.algorithm.rollout_correction.rollout_is:
+                passed[-1]["rollout_is_weights"] = (old - row["rollout_log_probs"]).exp().clamp(max=2)
+    return passed
 
 
 def errors(run, step, live_tokens, weight=None):
@@ -46,6 +60,8 @@ def errors(run, step, live_tokens, weight=None):
             size = whole_denominator(run, fresh, 1 if is_alone else len(mini_batches))
         model = reference.load(run.model, ranks[0]["weights"])
         rows = [{**row, "weight": (weight or run.weight)(row)} for row in rows]
+        if run.config.ext.reuse_log_probs and len(run.events("fresh", step)) == 1:
+            rows = after_a_pass(run, sorted(rows, key=lambda row: run.first_seen[identity(row)][0]))
         # A ratio within rounding of a clip bound may fall on either side, which switches that token's gradient.
         for nudge in itertools.product((0, 3e-6, -3e-6), repeat=2):
             loss, gradients = reference.loss_and_gradients(model, rows, live_tokens, actor, size, nudge)
@@ -55,9 +71,7 @@ def errors(run, step, live_tokens, weight=None):
         yield abs(loss - found_loss), error
 
 
-@pytest.mark.parametrize(
-    "run", [*FULL_WEIGHT_RUNS, "agents", "thinned", "resting", "math_recipe", *AUTO_RUNS], indirect=True
-)
+@pytest.mark.parametrize("run", [*FULL_WEIGHT_RUNS, "agents", *OTHER_RUNS], indirect=True)
 def test_loss_and_gradients_match_the_reference(run):
     for step in run.steps:
         for loss_error, gradient_error in errors(run, step, run.live_tokens):

@@ -15,6 +15,9 @@ def with_signal(run, step):
     """Fresh rows with an advantage. The only survivor of a skipped group keeps its raw score, which is none."""
     rows = run.rows("fresh", step)
     groups = episodes_by_prompt(rows)
+    if run.metrics[step].get("ext/auto/thinning"):  # test_thinned_updates.py checks which rows that leaves
+        trained = set(map(identity, run.trained(step)))
+        rows = [row for row in rows if identity(row) in trained]
     return [row for row in rows if has_advantage(row) and len(groups[row["uid"]]) > 1]
 
 

@@ -169,7 +169,7 @@ def test_our_checkpoint_resumes_on_more_ranks_and_with_a_lower_tau_max(runs):
 
 
 def test_an_async_run_resumes_with_a_prefix_job_in_flight(runs):
-    before, after = runs.colocate_async, runs.colocate_async_resumed
+    before, after = runs.fast_killed, runs.fast_resumed
     in_flight = before.prefixes_in_flight(before.step_with_prefix_in_flight())
     sent_again = {row["uid"]: row["verl_ext"] for row in after.rows("dispatch") if row["uid"] in in_flight}
     assert sent_again == {row["uid"]: row["verl_ext"] for row in before.rows("dispatch") if row["uid"] in in_flight}

@@ -38,6 +38,9 @@ def test_a_setting_that_does_less_than_it_says_gets_one_warning(said, case, chan
     assert words in caution
 
 
-@pytest.mark.parametrize("case", [*CHOICES, "none prefix.success_threshold=2", "thin majority_ratio=6"])
+OF_EXT_ALONE = [choice for choice in CHOICES if choice != "fast"]  # test_fast.py has that one
+
+
+@pytest.mark.parametrize("case", [*OF_EXT_ALONE, "none prefix.success_threshold=2", "thin majority_ratio=6"])
 def test_a_sound_setting_gets_none(said, case):
     assert said(case, {}) == []

@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import AUTO
 from verl_ext.errors import ExtError
+from verl_ext.plugin import fast  # noqa: F401  (it takes part in each composition)
 from verl_ext.plugin.settings import RESOLVER, register_arithmetic
 
 

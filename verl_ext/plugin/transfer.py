@@ -128,12 +128,12 @@ def put_padding(count: int, like: str, eos_token_id: int) -> list[str]:
     return keys
 
 
-def put_zeros(lengths: Mapping[str, int], field: str, like: str) -> None:
+def fill(lengths: Mapping[str, int], field: str, value: float, like: str) -> None:
     """Fill a field of these rows, with the type that it has in row ``like``."""
     dtype, keys = describe([like]).field_schema[field]["dtype"], list(lengths)
     offsets = torch.tensor([0, *itertools.accumulate(lengths.values())])
-    zeros = torch.nested.nested_tensor_from_jagged(torch.zeros(int(offsets[-1]), dtype=dtype), offsets)
-    tq.kv_batch_put(keys, PARTITION, fields=TensorDict({field: zeros}, batch_size=len(keys)))
+    column = torch.nested.nested_tensor_from_jagged(torch.full([int(offsets[-1])], value, dtype=dtype), offsets)
+    tq.kv_batch_put(keys, PARTITION, fields=TensorDict({field: column}, batch_size=len(keys)))
 
 
 def put_placeholder() -> str:

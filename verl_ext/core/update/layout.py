@@ -15,6 +15,8 @@ class Grid:
     ranks: int
     row_multiple: int = 1
     """What a cell's size must divide by, such as the micro-batch size."""
+    packs: bool = False
+    """Whether micro-batches are filled by tokens, so that a row of padding costs next to nothing."""
 
     @property
     def cells(self) -> int:
@@ -52,3 +54,19 @@ def arrange(fresh: Mapping[str, int], replayed: Mapping[str, int], grid: Grid) -
                 heapq.heappush(lightest, (loads[cell], cell))
     size = grid.cell_size(dealt)
     return [key for rows in cells for key in rows + [None] * (size - len(rows))]
+
+
+def balance(costs: Mapping[str, int], grid: Grid) -> list[str | None]:
+    """Like ``arrange``, for the least wait, where every mini-batch has one denominator whatever it holds.
+
+    A mini-batch lasts as long as its heaviest cell, so cells of like weight share one, and the heaviest come first.
+    """
+    cells: list[tuple[int, int, int, list[str | None]]] = [(0, 0, index, []) for index in range(grid.cells)]
+    for key in sorted(costs, key=costs.__getitem__, reverse=True):
+        count, load, index, rows = cells[0]
+        rows.append(key)
+        heapq.heapreplace(cells, (count + (not grid.packs), load + costs[key], index, rows))
+    ordered = [rows for *_, rows in sorted(cells, reverse=True)]
+    size = grid.cell_size(max(map(len, ordered)) * grid.cells)
+    by_rank = (rows for rank in range(grid.ranks) for rows in ordered[rank :: grid.ranks])
+    return [key for rows in by_rank for key in rows + [None] * (size - len(rows))]

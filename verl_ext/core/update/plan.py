@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from verl_ext.core.records import Advantage, Denominator, Rollout, Selection, UpdatePlan
-from verl_ext.core.update.layout import Grid, arrange
+from verl_ext.core.update.layout import Grid, arrange, balance
 
 ZERO_ADVANTAGE = 1e-8
 
@@ -45,7 +45,8 @@ def lay_out(
         denominator = Denominator(*(max(each, 1) / grid.mini_batches for each in selection.whole))
     else:
         denominator = _denominator(unthinned, replayed, grid.mini_batches)
-    return UpdatePlan(arrange(costs[0], costs[1], grid), weights, denominator, fresh, replayed, skipped)
+    places = balance(costs[0], grid) if selection.whole and not replayed else arrange(costs[0], costs[1], grid)
+    return UpdatePlan(places, weights, denominator, fresh, replayed, skipped)
 
 
 def _denominator(unthinned: Sequence[Rollout], replayed: Sequence[Rollout], mini_batches: int) -> Denominator:

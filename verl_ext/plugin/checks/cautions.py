@@ -6,6 +6,7 @@ from omegaconf import DictConfig
 
 from verl_ext.choices import CHOICES, configure
 from verl_ext.config import ExtConfig
+from verl_ext.plugin import fast
 from verl_ext.plugin.checks.preflight import narrow, passes_whole_groups
 from verl_ext.plugin.settings import is_requested, read_ext
 
@@ -14,6 +15,8 @@ _ALWAYS_READ = {"enable", "success_key", "success_threshold"}
 
 def cautions(config: DictConfig, ext: ExtConfig) -> Iterator[str]:
     n = config.actor_rollout_ref.rollout.n
+    if ext.name == "fast":
+        yield from fast.cautions(config)
     for key, conflict in narrow(config, read_ext(config))[1].items() if is_requested(config) else ():
         yield f"auto leaves ext.{key} off. {conflict}."
     if ext.majority_ratio is not None and "majority_ratio" not in ext.left_to_auto and ext.majority_ratio > n - 2:

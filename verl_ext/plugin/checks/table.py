@@ -10,6 +10,7 @@ from verl_ext.core.prefix.scheduler import jobs_per_step
 from verl_ext.core.rehearsal import rehearse
 from verl_ext.core.replay.pool import most_rows
 from verl_ext.core.update.layout import Grid
+from verl_ext.plugin import fast
 from verl_ext.plugin.checkpoint.resume import describe_start, resume_folder
 from verl_ext.plugin.checkpoint.state_files import read_state
 from verl_ext.plugin.checks.data_files import DataFiles
@@ -54,6 +55,8 @@ def _describe_step(config: DictConfig, ext: ExtConfig) -> dict[str, str]:
         "Fresh rows": f"{fresh:,} a step ({prompts:,} prompts x {n})",
         "Optimizer steps": f"{mini_batches * actor.ppo_epochs} a step, as in stock verl",
     }
+    if ext.name == "fast":
+        lines["Fast"] = fast.chosen(config)
     if ext.left_to_auto:
         auto, folder = Auto(ext), resume_folder(config)
         saved = folder and read_state(folder, None, config.transfer_queue.backend.SimpleStorage.num_data_storage_units)

@@ -18,7 +18,7 @@ from verl_ext.plugin.workers.agent_loop import COLUMN
 
 _OF_THE_DATASET = {"raw_prompt", "reward_model", "extra_info", "tools_kwargs", "interaction_kwargs", COLUMN}
 _OF_THE_DRIVER = {"rm_scores", "token_level_rewards", "returns", "values", "rollout_log_probs", "log_probs", "entropy"}
-_OF_THE_LOSS = {"prompts", "responses", "response_mask", "old_log_probs", "extra_fields"}
+_OF_THE_LOSS = {"prompts", "responses", "response_mask", "old_log_probs", "ref_log_prob", "advantages", "extra_fields"}
 
 
 class NarrowPasses(PPOTrainer):

@@ -15,15 +15,16 @@ from verl_ext.plugin import transfer
 from verl_ext.plugin.checks.parallelism import row_multiple, trainer_gpus
 
 
-def pass_grid(config: DictConfig, ranks: int) -> Grid:
-    """Its number of rows divides among the GPUs, so also among a reference model's ranks, however many they are."""
+def pass_grid(config: DictConfig, ranks: int, has_reference: bool = True) -> Grid:
+    """With a reference model its number of rows divides among the GPUs, so among its ranks, however many they are."""
     parts = config.actor_rollout_ref
     micro_batches = [
         part.log_prob_micro_batch_size_per_gpu or 1
         for part in (parts.rollout, parts.ref)
         if not part.log_prob_use_dynamic_bsz
     ]
-    return Grid(1, ranks, math.lcm(row_multiple(parts.actor), *micro_batches) * (trainer_gpus(config) // ranks))
+    spread = trainer_gpus(config) // ranks if has_reference else 1
+    return Grid(1, ranks, math.lcm(row_multiple(parts.actor), *micro_batches) * spread)
 
 
 def rows_to_pass(batch: KVBatchMeta, needed: Collection[str], with_loss: Collection[str], grid: Grid) -> list[str]:
@@ -59,7 +60,7 @@ class Passes:
         stock(batch.select_keys(self._keys))
         rows = zip(batch.keys, batch.tags, strict=True)
         lengths = {key: int(tag["response_len"]) for key, tag in rows if key not in self._passed}
-        transfer.put_zeros(lengths, field, like=self._keys[0])
+        transfer.fill(lengths, field, 0, like=self._keys[0])
         return batch
 
     def correcting(self, batch: KVBatchMeta, stock: Callable) -> Callable:

@@ -1,6 +1,7 @@
 """The overrides of verl's V1 trainer. Each one calls the original."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,30 +14,36 @@ from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1 import trainer_base
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+from verl.utils.config import omega_conf_to_dataclass
 
 from verl_ext import __version__
 from verl_ext.config import ExtConfig
 from verl_ext.core.auto import Auto
 from verl_ext.core.records import Advantage, Group, Selection, StepReport, Work
+from verl_ext.core.savings import estimate_savings
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.update.layout import Grid
-from verl_ext.plugin import transfer
+from verl_ext.plugin import fast, transfer
 from verl_ext.plugin.checkpoint.checkpointer import Checkpointer
 from verl_ext.plugin.checks import preflight
 from verl_ext.plugin.checks.parallelism import row_multiple
-from verl_ext.plugin.driver import prompts, updates
+from verl_ext.plugin.driver import old_log_probs, prompts, updates
 from verl_ext.plugin.driver.audit import FirstAppearances
 from verl_ext.plugin.driver.dumps import StepDump
 from verl_ext.plugin.driver.episodes import can_trust_notes, read_episodes, without_ungraded
 from verl_ext.plugin.driver.estimates import ENTROPY, Estimates, watching
+from verl_ext.plugin.driver.fields import NarrowPasses
 from verl_ext.plugin.driver.passes import Passes, pass_grid, rows_to_pass
 from verl_ext.plugin.driver.queue_store import QueueStore, advantages_in
 from verl_ext.plugin.driver.sampler import DroppedGroups
 from verl_ext.plugin.driver.timers import read_seconds
 from verl_ext.plugin.patching import Proxy, wrapping
 from verl_ext.plugin.workers.loss import pop_worker_metrics, with_wrapped_loss
+from verl_ext.plugin.workers.old_log_probs import CORRECTION, Correction
+from verl_ext.plugin.workers.padding import ROW_MULTIPLE
 
 _CORRECTION, _ADVANTAGES = "compute_rollout_correction_and_add_to_batch", "compute_advantage_for_multi_trajectories"
+_NEED_OLD_LOG_PROBS = {"_step_once", "_compute_old_log_prob", "_compute_advantage", "_update_actor"}
 
 
 @dataclass
@@ -46,6 +53,7 @@ class StepData:
     estimates: Estimates
     work: Work = field(default_factory=lambda: Work(set(), set()))
     optimizer_steps: int = 0
+    reused_tokens: int = 0
     # Of the latest batch, from `_balance_batch` on. A step may have several.
     selection: Selection = field(init=False)
     ranks: int = field(init=False)
@@ -64,12 +72,14 @@ class ExtTrainer(PPOTrainer):
     """
 
     actor_rollout_wg: Any
+    _is_stock: bool
 
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         preflight.check_installation(config)
         self.ext = preflight.check(config)
         self._bypasses = preflight.bypasses_old_log_probs(config)
-        self._own_seconds = 0.0
+        self._own_seconds, self._reuses = 0.0, False
+        self._logged: list[dict[str, float]] = []
         super().__init__(config, *args, **kwargs)
         observe = partial(self._observe, are_dropped=True)
         self._dropped = DroppedGroups(self.replay_buffer, config.data.train_batch_size, observe)
@@ -87,6 +97,13 @@ class ExtTrainer(PPOTrainer):
         for role, worker in self.role_worker_mapping.items():
             if self.ext.changes_updates and str(role).startswith("actor"):
                 self.role_worker_mapping[role] = with_wrapped_loss(worker, self.config.actor_rollout_ref.actor)
+        if self.ext.reuse_log_probs:
+            others = [each for each in type(self).__mro__ if each not in (ExtTrainer, NarrowPasses, PPOTrainer)]
+            is_stock = self._is_stock and all(_NEED_OLD_LOG_PROBS.isdisjoint(vars(each)) for each in others)
+            model = omega_conf_to_dataclass(self.config.actor_rollout_ref.model).hf_config.to_dict()
+            if obstacle := old_log_probs.obstacle(self.config, self.ext, model, is_stock):
+                print(f"verl_ext: no old log-probs are taken from the update, because {obstacle}.", flush=True)
+            self._reuses = not obstacle
 
     def _load_checkpoint(self) -> None:
         with self._checkpointer.loading(self.train_dataset):
@@ -106,12 +123,20 @@ class ExtTrainer(PPOTrainer):
             agent_loop_manager.generate_sequences(batch)
 
         manager = agent_loop_manager
-        if self.ext.left_to_auto:
-            print(f"verl_ext: {self._step.auto.explain()}", flush=True)
+        self._explain()
         if self.ext.prefix.enable:
             prompts.require_plugin(manager.agent_loop_workers)
             manager = Proxy(manager, generate_sequences=generate_sequences)
         super().fit(manager)
+        if savings := estimate_savings(self._logged):
+            self._explain()
+            print(f"verl_ext: {savings}", flush=True)
+
+    def _explain(self) -> None:
+        if self.ext.name == "fast":
+            print(f"verl_ext: fast runs verl with {fast.chosen(self.config)}.", flush=True)
+        if self.ext.left_to_auto:
+            print(f"verl_ext: {self._step.auto.explain()}", flush=True)
 
     def step(self, metrics: dict, timing_raw: dict) -> KVBatchMeta:
         with self._own_time():
@@ -130,6 +155,7 @@ class ExtTrainer(PPOTrainer):
             # These are added last, because verl picks a reduction for each metric by substrings of its name.
             metrics.update({**report.metrics, **pop_worker_metrics(metrics)})
         metrics.update({"ext/optimizer_steps": data.optimizer_steps, "ext/time_s": self._own_seconds})
+        metrics.update({"ext/tokens/reused": data.reused_tokens} if self._reuses else {})
         self._own_seconds = 0.0
         return KVBatchMeta(released, [{} for _ in released], transfer.PARTITION)
 
@@ -139,6 +165,7 @@ class ExtTrainer(PPOTrainer):
         if calls and not self._data.estimates.is_stock:
             keys = [key for key in updates.places_of(self._data.fresh) if key]
             self._data.estimates.correct(metrics, keys, calls[0]["batch"], trainer_base.compute_data_metrics)
+        self._logged.append(metrics)
 
     def _log_rollout_data(self, batch: KVBatchMeta, *args: Any, **kwargs: Any) -> None:
         data, replays = self._data, self.ext.replay.enable
@@ -173,9 +200,10 @@ class ExtTrainer(PPOTrainer):
             keys = batch.keys
             if self.ext.skip_unused_passes and self.ext.leaves_rows_out:
                 with_loss = {row.key for group in groups for each in group.episodes for row in each.rows if row.tokens}
-                keys = rows_to_pass(batch, data.selection.scored, with_loss, pass_grid(self.config, data.ranks))
+                grid = pass_grid(self.config, data.ranks, self.use_reference_policy)
+                keys = rows_to_pass(batch, data.selection.scored, with_loss, grid)
             data.passes = Passes(batch, keys)
-            if self.use_reference_policy or not self._bypasses:
+            if self.use_reference_policy or not (self._bypasses or self._reuses):
                 data.work.scored.update(keys)
         return batch
 
@@ -184,6 +212,8 @@ class ExtTrainer(PPOTrainer):
         return super()._get_required_batch_multiple(dp_size)
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
+        if self._reuses:  # which rows need the pass is known only once the update is laid out
+            return batch
         passes, estimates = self._data.passes, self._data.estimates
         keys = passes.keys_of(batch)
         with watching(trainer_base, "agg_loss") as calls:
@@ -211,10 +241,11 @@ class ExtTrainer(PPOTrainer):
         def noting(stock: Callable) -> Callable:
             return partial(self._note_advantages, stock, metrics) if self.ext.changes_updates else stock
 
-        with (
-            wrapping(trainer_base, _CORRECTION, partial(self._data.passes.correcting, batch)),
-            wrapping(trainer_base, _ADVANTAGES, noting),
-        ):
+        def correcting(stock: Callable) -> Callable:
+            """Without the pass, the correction is left to the workers."""
+            return (lambda rows, config: (rows, {})) if self._reuses else self._data.passes.correcting(batch, stock)
+
+        with wrapping(trainer_base, _CORRECTION, correcting), wrapping(trainer_base, _ADVANTAGES, noting):
             return super()._compute_advantage(batch, metrics)
 
     def _note_advantages(self, stock: Callable, metrics: dict, batch: Any, batch_keys: list[str], **kwargs: Any) -> Any:
@@ -225,7 +256,7 @@ class ExtTrainer(PPOTrainer):
             is_overridden = sum("_compute_advantage" in vars(each) for each in type(self).__mro__) > 2
             if not is_overridden:
                 data.advantages = advantages_in(rows, batch_keys, set(data.selection.keys))
-            if not (data.passes.is_whole or self._step.setup.entropy_needs_passes or self._bypasses):
+            if self._reuses or not (data.passes.is_whole or self._step.setup.entropy_needs_passes or self._bypasses):
                 metrics |= data.estimates.entropy(-rows["rollout_log_probs"], rows["response_mask"], batch_keys)
         return batch
 
@@ -238,10 +269,17 @@ class ExtTrainer(PPOTrainer):
             return super()._update_actor(batch, metrics)
         with self._own_time():
             like, fields = data.passes.template(batch)
-            grid = Grid(mini_batches, data.ranks, row_multiple(actor))
+            grid = Grid(mini_batches, data.ranks, row_multiple(actor), actor.use_dynamic_bsz)
             plan = self._step.plan_update(data.selection, updates.places_of(batch), grid, data.advantages, fields)
             data.work.trained.update(key for each in plan.fresh for key in each.keys)
             settings = updates.worker_settings(plan, mini_batches)
+            if self.ext.keep_denominator and not plan.is_stock:
+                settings[ROW_MULTIPLE] = grid.row_multiple
+            if self._reuses:
+                later = old_log_probs.later_rows(plan.places, grid, shuffles=plan.is_stock and actor.shuffle)
+                self._pass_over(later, batch, set(batch.keys if plan.is_stock else filter(None, plan.places)), like)
+                batch.fields = fields = [*fields, "old_log_probs"] if later else fields
+                settings[CORRECTION] = Correction(dict(self.config.algorithm.rollout_correction or {}))
             if self._audit:
                 self._audit.note(self._step.newcomers(plan.fresh))
                 settings |= self._audit.settings(plan.replayed, self.global_steps, self.ext.replay.tau_max)
@@ -249,10 +287,27 @@ class ExtTrainer(PPOTrainer):
             if not plan.is_stock:
                 padding = transfer.put_padding(plan.counts["padding"], like, self.tokenizer.eos_token_id)
                 rows = updates.padded_rows(plan, batch, padding, fields)
-        with wrapping(self, "actor_rollout_wg", partial(updates.sending, settings)):
+        with wrapping(self, "actor_rollout_wg", partial(updates.sending, settings, metrics)):
             super()._update_actor(rows, metrics)
         self._store.clear(padding)
         return batch
+
+    def _pass_over(self, later: list[str], batch: KVBatchMeta, trained: set[str], like: str) -> None:
+        """verl's old-log-prob pass on the ``later`` rows. The update's others get NaN, for the workers to replace."""
+        data, tags = self._data, dict(zip(batch.keys, batch.tags, strict=True))
+        data.reused_tokens += sum(int(tags[key]["seq_len"]) for key in data.work.trained.difference(later))
+        if not later:
+            return
+        keys = rows_to_pass(batch, later, set(later), pass_grid(self.config, data.ranks, has_reference=False))
+        data.work.scored.update(keys)
+        start = time.perf_counter()
+        super()._compute_old_log_prob(KVBatchMeta(keys, [tags[key] for key in keys], batch.partition_id), {})
+        seconds = time.perf_counter() - start
+        self._own_seconds -= seconds
+        self.timing_raw["old_log_prob"] += seconds
+        self.timing_raw["update_actor"] = self.timing_raw.get("update_actor", 0) - seconds
+        if lengths := {key: int(tags[key]["response_len"]) for key in (trained | {like}).difference(keys)}:
+            transfer.fill(lengths, "old_log_probs", math.nan, like=keys[0])
 
     @contextmanager
     def _own_time(self, sign: int = 1) -> Iterator[None]:

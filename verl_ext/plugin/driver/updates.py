@@ -9,6 +9,7 @@ from verl_ext.core.records import UpdatePlan
 from verl_ext.plugin.patching import Proxy
 from verl_ext.plugin.rows import episode_name, split_key
 from verl_ext.plugin.workers.loss import REPLAYED_UIDS
+from verl_ext.plugin.workers.old_log_probs import CORRECTION, MISMATCH, mismatch_metrics
 from verl_ext.plugin.workers.row_weights import THINNING, Thinning
 
 
@@ -29,12 +30,16 @@ def worker_settings(plan: UpdatePlan, mini_batches: int) -> dict[str, Any]:
     }
 
 
-def sending(settings: dict[str, Any], workers: Any) -> Proxy:
-    """``workers``, whose next update gets ``settings``."""
+def sending(settings: dict[str, Any], metrics: dict[str, float], workers: Any) -> Proxy:
+    """``workers``, whose next update gets ``settings``. What they measure in the pass's place joins ``metrics``."""
 
     def update_actor(batch: KVBatchMeta) -> Any:
         batch.extra_info.update(settings)
-        return workers.update_actor(batch)
+        if CORRECTION in settings and "rollout_log_probs" not in batch.fields:
+            batch.fields = [*batch.fields, "rollout_log_probs"]
+        output = workers.update_actor(batch)
+        metrics.update(mismatch_metrics(output["metrics"].pop(MISMATCH, ())))
+        return output
 
     return Proxy(workers, update_actor=update_actor)
 

@@ -13,7 +13,8 @@ from verl.utils.metric import Metric
 from verl.workers.utils.padding import no_padding_2_padding
 
 from verl_ext.plugin.workers.audit import AUDIT, COUNTS, audit_rows
-from verl_ext.plugin.workers.padding import Nothing, without_empty_means, without_padding
+from verl_ext.plugin.workers.old_log_probs import CORRECTION, MISMATCH, with_old_log_probs
+from verl_ext.plugin.workers.padding import Nothing, without_empty_means, without_padding, without_spare_rows
 from verl_ext.plugin.workers.row_weights import THINNING, Loss, weighted_loss
 
 REPLAYED_UIDS = "verl_ext_replayed_uids"
@@ -30,6 +31,9 @@ def with_wrapped_loss(worker: Any, actor_config: Any) -> Any:
         @register(dispatch_mode=Dispatch.ONE_TO_ALL)
         def set_loss_fn(self, loss_fn: Callable) -> None:
             super().set_loss_fn(partial(wrapped_loss, loss_fn, clip))
+
+        def train_batch(self, data: TensorDict) -> TensorDict:
+            return super().train_batch(without_spare_rows(data, self.engine.get_data_parallel_group()))
 
         def _postprocess_output(self, *args: Any, **kwargs: Any) -> TensorDict:
             output = super()._postprocess_output(*args, **kwargs)
@@ -54,7 +58,11 @@ def wrapped_loss(
     if model_output is None:  # distillation also calls its loss with the logits alone
         return loss_fn(data=data, **kwargs)
     guarded = partial(_guarded_loss, lambda output, rows: loss_fn(model_output=output, data=rows, **kwargs))
+    mismatch = {}
+    if correction := tu.get_non_tensor_data(data, CORRECTION, default=None):
+        data, mismatch[MISMATCH] = with_old_log_probs(model_output["log_probs"], data, correction)
     loss, metrics = guarded(model_output, data)
+    metrics.update(mismatch)
     if (expected := tu.get_non_tensor_data(data, AUDIT, default=None)) is not None:
 
         def loss_of(log_probs: torch.Tensor) -> torch.Tensor:

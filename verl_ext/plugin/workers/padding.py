@@ -1,12 +1,27 @@
 """Keeps rows without a loss out of the loss, and out of its metrics."""
 
+import math
 from statistics import fmean
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 from verl.utils import tensordict_utils as tu
+from verl.utils.device import get_device_name
 from verl.utils.metric import AggregationType, Metric
+
+ROW_MULTIPLE = "verl_ext_row_multiple"
+
+
+def without_spare_rows(data: TensorDict, ranks: Any) -> TensorDict:
+    """verl's mini-batches are all of one size. This cuts off the padding with which one ends on every rank."""
+    if not (multiple := tu.get_non_tensor_data(data, ROW_MULTIPLE, default=None)):
+        return data
+    ends = [index + 1 for index, mask in enumerate(data["loss_mask"].unbind()) if mask.any()]
+    needed = torch.tensor([max(ends, default=1)], device=get_device_name())
+    torch.distributed.all_reduce(needed, torch.distributed.ReduceOp.MAX, ranks)
+    size = math.ceil(needed.item() / multiple) * multiple
+    return data if size == len(data) else tu.index_select_tensor_dict(data, list(range(size)))
 
 
 def without_padding(model_output: dict[str, Any], data: TensorDict) -> tuple[dict[str, Any], TensorDict]:
