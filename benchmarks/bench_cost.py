@@ -2,7 +2,7 @@
 
 python benchmarks/bench_cost.py                 # 4,096 rollouts a step, and a pool of 30,000
 python benchmarks/bench_cost.py --scale 0.1     # a tenth of each
-python benchmarks/bench_cost.py +ext=thin
+python benchmarks/bench_cost.py +ext=fast
 
 There is no model. verl's own step runs with the plugin's overrides, on made-up rows that another process stores, and
 the times are the plugin's own ``ext/time_s`` and the deletion with which verl ends a step, which takes the plugin's
@@ -35,7 +35,8 @@ def measure(options: argparse.Namespace) -> None:
         *("algorithm.adv_estimator=grpo", f"actor_rollout_ref.rollout.n={GROUP}", f"data.train_batch_size={prompts}"),
         f"actor_rollout_ref.actor.ppo_mini_batch_size={max(prompts // MINI_BATCHES, 1)}",
         *("actor_rollout_ref.actor.use_dynamic_bsz=true", "trainer.resume_mode=disable", "trainer.nnodes=1"),
-        "algorithm.rollout_correction.bypass_mode=true",  # spares verl's own slowest work on the driver
+        # Bypass mode spares verl's own slowest work on the driver. auto and fast leave that work to the workers.
+        f"algorithm.rollout_correction.bypass_mode={not {'+ext=auto', '+ext=fast'} & set(options.overrides)}",
         *(f"trainer.n_gpus_per_node={RANKS}", *options.overrides),
     ]
     with hydra.initialize_config_module("verl.trainer.config", version_base=None):
@@ -51,7 +52,9 @@ def measure(options: argparse.Namespace) -> None:
         if metrics.get("ext/replay/pool_rows", 0) in (0, pool):
             timed.append(metrics)
     print(f"{prompts * GROUP:,} rollouts a step, and {metrics.get('ext/replay/pool_rows', 0):,} pooled")
-    for name in ("ext/time_s", "deletion_s"):
+    for each in timed:
+        each["both"] = each["ext/time_s"] + each["deletion_s"]
+    for name in ("ext/time_s", "deletion_s", "both"):
         seconds = [each[name] for each in timed]
         spread = f"{min(seconds):.3f} to {max(seconds):.3f}"
         print(f"{name}, median of {TIMED_STEPS} steps: {statistics.median(seconds):.3f} s ({spread})")

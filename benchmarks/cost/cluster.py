@@ -87,7 +87,8 @@ class ModellessTrainer(PPOTrainer):
 
     def __init__(self, config: DictConfig) -> None:
         super().__init__(config)
-        self._is_stock = True  # the plugin decides this as it makes the workers, and here are none
+        # The plugin decides these two as it makes the workers, and here are none.
+        self._is_stock, self._reuses = True, self.ext.reuse_log_probs and not self.ext.replay.enable
         self.global_steps, self.total_training_steps = 0, 10**6
         self.reward_loop_manager = SimpleNamespace(reward_loop_worker_handles=[])
         self.actor_rollout_wg = SimpleNamespace(
@@ -108,7 +109,8 @@ class ModellessTrainer(PPOTrainer):
     def train_one_step(self) -> dict[str, float]:
         self.global_steps += 1
         metrics: dict[str, float] = {}
-        released = self.step(metrics, {}).keys
+        self.timing_raw: dict[str, float] = {}
+        released = self.step(metrics, self.timing_raw).keys
         start = time.perf_counter()
         tq.kv_clear(released, "train")
         return metrics | {"deletion_s": time.perf_counter() - start}
