@@ -221,6 +221,19 @@ def test_a_single_run_gets_a_summary(browser, show, tmp_path):
     )
 
 
+def test_a_single_run_says_what_was_chosen_and_what_that_saved(browser, show, tmp_path):
+    """Each update takes 1 s and 1 s for every 100 tokens, and the steps leave out 2,700 tokens in all."""
+    with open(tmp_path / "run.jsonl", "w") as file:
+        for step, tokens in enumerate(range(300, 900, 100), start=1):
+            values = {"timing_s/step": 15, "timing_s/update_actor": 1 + tokens / 100, "ext/rows/skipped": 4}
+            values |= {"perf/total_num_tokens": 1000, "ext/tokens/trained": tokens, "ext/tokens/scored": 1000}
+            print(json.dumps({"step": step, "data": values}), file=file)
+    show("report", tmp_path / "run.jsonl")
+    assert "left rows out of the update in 6" in browser.text(".verdict") and "about 27 seconds" in browser.text(
+        ".verdict"
+    )
+
+
 def test_a_real_agent_runs_rollouts_can_be_found_and_followed(browser, show, runs):
     folder = runs.agents.folder / "dumps"
     rows = {

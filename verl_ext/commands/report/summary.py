@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from verl_ext.commands.report import curves, spending
 from verl_ext.commands.report.endings import describe_fall
+from verl_ext.core.savings import estimate_savings
 from verl_ext.io.logs import series
 
 
@@ -34,4 +35,6 @@ def summarise(study: curves.Study) -> Iterator[str]:
         yield f"Replay added {replayed:,.0f} rows to its updates."
     if prefixed := total("ext/prefix/jobs/started"):
         yield f"Prefix sampling started {prefixed:,.0f} of its groups."
+    if savings := estimate_savings(run.values()):
+        yield str(savings)
     yield "For a verdict on its speed, add a baseline's runs."
