@@ -22,8 +22,8 @@ SAVING = ["trainer.save_freq=1", f"{ACTOR}.checkpoint.save_contents=[model,optim
 SHORT_EPOCHS = ["data.train_max_samples=24", "trainer.total_training_steps=3", *SAVING]
 ONE_RANK = [*BOTH, *SAVING, "trainer.total_training_steps=6"]
 THINNED_BOTH = ["+ext=thin", "ext.prefix.enable=true", "ext.replay.enable=true", "ext.replay.warmup_steps=0"]
-# An epoch of 16 prompts is two steps long, or less once some rest.
-AUTO = ["+ext=auto", "ext.prompts.rest_below=0.1", "data.train_max_samples=16"]
+# No key of ours is set. An epoch of 16 prompts is two steps long, or less once some rest.
+AUTO = ["+ext=auto", "data.train_max_samples=16"]
 WEIGHTED = ["algorithm.rollout_correction.rollout_is=token", f"{ROLLOUT}.agent.default_agent_loop=mismatched"]
 # Each serves few tests for about a minute. Leaving them out leaves CI room to spare on two cores.
 SLOW_RUNS = {"to_stock", "more_ranks", "no_sandboxes", "fast_swe"}
@@ -198,7 +198,7 @@ class Scenarios:
     def _fast(self):
         """Both methods and the group filter. It starts from another run's memory, and waits for the slow groups."""
         return [
-            *("+ext=fast", *AUTO[1:], "data.train_max_samples=48", *SAVING, DUMPS),
+            *("+ext=fast", "ext.prompts.rest_below=0.1", "data.train_max_samples=48", *SAVING, DUMPS),
             *("ext.replay.enable=true", "ext.prefix.enable=true", *BOTH[1:], "ext.replay.tau_max=3"),
             f"ext.prompts.memory={self.auto_killed.checkpoints / 'global_step_5/verl_ext/prompts.jsonl'}",
             *("algorithm.adv_estimator=rloo", "algorithm.filter_groups.enable=true"),

@@ -78,12 +78,12 @@ def test_a_step_has_stock_verls_groups_and_optimizer_steps(run):
 
 
 def test_prompts_without_signal_rest_and_come_back(runs):
-    run = runs.auto_killed
+    run = runs.resting
     turns = Counter(text for step in run.steps for text in sent(run, step))
     first = episodes_by_prompt(run.rows("fresh", 1) + run.rows("fresh", 2)).values()
     flat, mixed = ([turns[question(rows[0])] for rows in first if len(set(map(passed, rows))) == n] for n in (1, 2))
     assert sum(values["ext/prompts/rested"] for values in run.metrics.values()) > 0
-    assert sum(flat) / len(flat) < sum(mixed) / len(mixed) and max(flat) >= 2  # not all get a fourth turn
+    assert sum(flat) / len(flat) < sum(mixed) / len(mixed) and min(flat) >= 2
 
 
 def test_after_a_kill_it_resumes_with_its_memory_and_its_choices(runs):
