@@ -21,7 +21,7 @@ def sent(run, step):
 def test_with_slow_generation_it_settles_and_does_not_thin(runs):
     run = runs.auto_killed
     assert [run.metrics[step]["ext/auto/settled"] for step in run.steps] == [0, 0, 0, 0, 1, 1]
-    assert run.metrics[5]["ext/auto/generation_share"] > 0.6
+    assert run.metrics[5]["ext/auto/generation_share"] > 0.5
     assert not any(is_thinned(run, step) or run.metrics[step]["ext/auto/thinning"] for step in run.steps)
     assert run.log.count("auto measured that generation takes") == 1 and "thinning: off" in run.log
 
@@ -53,7 +53,7 @@ def test_no_prompt_comes_twice_in_a_batch(run):
 
 def test_with_slow_training_it_settles_and_thins(runs):
     run = runs.fast_killed
-    assert run.metrics[5]["ext/auto/generation_share"] < 0.6
+    assert run.metrics[5]["ext/auto/generation_share"] < 0.5
     assert [run.metrics[step]["ext/auto/thinning"] for step in run.steps] == [0, 0, 0, 0, 1, 1]
     assert [is_thinned(run, step) for step in run.steps] == [False] * 4 + [True] * 2
 

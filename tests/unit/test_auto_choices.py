@@ -34,12 +34,12 @@ def test_the_price_of_a_step():
 
 @pytest.mark.parametrize("chosen_at", [None, 0.448])
 def test_fixed_costs_are_not_scaled_up_and_thinning_does_not_confirm_itself(chosen_at):
-    """Generation takes 76.5 s of a stock step of 120 s. Training takes 26.1 s, and 17.4 s times the rows left."""
+    """Generation takes 56.5 s of a stock step of 100 s. Training takes 26.1 s, and 17.4 s times the rows left."""
     auto = Auto(configure("auto"))
     auto.load_state_dict({"chosen_at": chosen_at, "shares": [chosen_at] * 8 if chosen_at else [], "steps_stood": 0})
     for _ in range(5 * MEASURE_EVERY):
-        auto.observe(Seconds(76.5, 26.1 + 17.4 * (0.25 if auto.settings().majority_ratio else 0.5)))
-    assert auto.metrics()["generation_share"] == pytest.approx(76.5 / 111.3) and auto.share > 76.5 / 120
+        auto.observe(Seconds(56.5, 26.1 + 17.4 * (0.25 if auto.settings().majority_ratio else 0.5)))
+    assert auto.metrics()["generation_share"] == pytest.approx(56.5 / 91.3) and auto.share > 0.565
 
 
 def test_while_it_thins_it_measures_one_unthinned_step_in_eight():
@@ -51,8 +51,8 @@ def test_while_it_thins_it_measures_one_unthinned_step_in_eight():
     assert thinned == ([1] * 7 + [0]) * 2 and auto.metrics()["generation_share"] == pytest.approx(0.4)
 
 
-@pytest.mark.parametrize(("share", "expected"), [(0.3, True), (0.59, True), (0.61, False), (0.7, False)])
-def test_it_thins_only_where_training_is_a_large_cost_and_ignores_the_first_step(share, expected):
+@pytest.mark.parametrize(("share", "expected"), [(0.3, True), (0.49, True), (0.51, False), (0.7, False)])
+def test_it_thins_only_where_training_is_the_larger_cost_and_ignores_the_first_step(share, expected):
     assert thins(Auto(configure("auto")), [1 - share, *[share] * 59]) == [False] * 3 + [expected] * 57
 
 
@@ -64,7 +64,7 @@ def test_it_never_switches_replay_or_prefixes_on(share):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_share_that_wavers_around_the_limit_changes_nothing(seed):
-    shares = np.random.default_rng(seed).uniform(0.53, 0.67, 500).tolist()
+    shares = np.random.default_rng(seed).uniform(0.43, 0.57, 500).tolist()
     assert len(set(thins(Auto(configure("auto")), shares)[3:])) == 1
 
 

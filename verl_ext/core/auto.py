@@ -14,8 +14,7 @@ NAMES = {
 }
 THINNING = "majority_ratio"
 """The one key whose value rests on the timers. The others are always on."""
-THIN_BELOW = 0.6
-"""Thinning spares about two fifths of the training, and takes a few percent more steps, which generation pays for."""
+THIN_BELOW = 0.5
 FIRST_STEPS, WINDOW_STEPS = 3, 5
 """The first choice rests on the median of so many measured steps, and a later one on that of so many."""
 MARGIN, LEAST_STEPS_BETWEEN = 0.08, 20
@@ -95,7 +94,7 @@ class Auto:
         else:
             source = "measured" if self._ext.auto.generation_share is None else "was told"
             opening = f"auto {source} that generation takes {self.share:.0%} of a step"
-        why = f"Thinning is worth its extra steps where that share is under {THIN_BELOW:.0%}."
+        why = "Thinning pays only where training takes longer than generation."
         return f"{opening}, and chose as follows. {choices.capitalize()}. {why}"
 
     def metrics(self) -> dict[str, float]:
