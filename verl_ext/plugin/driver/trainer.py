@@ -278,7 +278,7 @@ class ExtTrainer(PPOTrainer):
             if self._reuses:
                 later = old_log_probs.later_rows(plan.places, grid, shuffles=plan.is_stock and actor.shuffle)
                 self._pass_over(later, batch, set(batch.keys if plan.is_stock else filter(None, plan.places)), like)
-                batch.fields = fields = [*fields, "old_log_probs"] if later else fields
+                batch.fields = fields = sorted({*fields, "old_log_probs"}) if later else fields
                 settings[CORRECTION] = Correction(dict(self.config.algorithm.rollout_correction or {}))
             if self._audit:
                 self._audit.note(self._step.newcomers(plan.fresh))
