@@ -1,114 +1,71 @@
-"""Whether the price of a step holds on a clock, through stock ``main_ppo`` on ``sums``.
+"""Time to a target on a model of a cluster: verl's own trainer, against paced servers and a paced engine.
 
-python benchmarks/bench_clock.py
+python benchmarks/bench_clock.py run --data FILE    # seconds for a batch of prompts; clock/mixes.py describes the file
+python benchmarks/bench_clock.py learn              # batches to the target on `chains`, as stale as the clock showed
+python benchmarks/bench_clock.py tables
 
-The CPU server is slowed until generation is 70% of a stock step. A speed-up to a target is the speed-up of each
-step times a ratio of steps, which the clock and the price share, so only steps are compared. Use an idle machine.
+No GPU is used or timed. clock/hardware.py has the constants. Validation and checkpoints are left out of every arm.
+Finished runs are kept in --out and not repeated, so name an empty folder after changing the code.
 """
 
 import argparse
-import json
+import itertools
 import os
-import tempfile
-import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
-import pyarrow.parquet
-from learning import protocol
-from learning.policy import warm_started
-from learning.rollouts import TRAINING_PROBLEMS
-from learning.tasks import TASKS
+os.environ.update(OMP_NUM_THREADS="1", TQDM_DISABLE="1", VERL_LOGGING_LEVEL="WARNING")
 
-from verl_ext.commands.launcher import start, stopped_early
-from verl_ext.core.price import Tokens, price
-from verl_ext.io.logs import read_metrics
-from verl_ext.overrides import quote
+from clock import arms
+from clock.hardware import MODELS
+from clock.mixes import MIXES
+from clock.results import SCALE, Run
 
-TASK, SHARE = TASKS["sums"], 0.7
-WARM_UP, CALIBRATED, STEPS = 2, 10, 24
-"""Stock GRPO's pace is adjusted between the first two of these steps. All arms are timed from the second on."""
-ARMS = {"grpo": ["+ext=none"], "auto": ["+ext=auto"]}
-_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
-Steps = list[dict[str, float]]
+from verl_ext.cpu.launch import cpu_environment
 
 
-def overrides(model: Path, folder: Path) -> list[str]:
-    """Writes the data and the agent's entry into ``folder``."""
-    rows = [
-        {"data_source": TASK.name, "prompt": [{"role": "user", "content": "="}], "extra_info": {"problem": problem}}
-        for problem in TASK.problems(TRAINING_PROBLEMS, 1)
-    ]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "train.parquet")
-    (folder / "agent.yaml").write_text("- {name: task, _target_: learning.agent.TaskLoop}\n")
-    return [
-        *(f"data.{part}_files={quote(folder / 'train.parquet')}" for part in ("train", "val")),
-        *(f"data.train_batch_size={protocol.PROMPTS}", "data.max_prompt_length=14", "data.seed=0"),
-        *(f"data.max_response_length={TASK.response_tokens}", f"actor_rollout_ref.model.path={quote(model)}"),
-        *(f"{_ACTOR}.optim.lr=1.7e-3", f"{_ACTOR}.clip_ratio_high={protocol.CLIP_HIGH}"),
-        *(f"{_ACTOR}.ppo_mini_batch_size={protocol.PROMPTS // 2}", f"{_ACTOR}.ppo_max_token_len_per_gpu=8192"),
-        *(
-            "algorithm.adv_estimator=grpo",
-            f"{_ROLLOUT}.n={protocol.GROUP}",
-            f"{_ROLLOUT}.agent.default_agent_loop=task",
-        ),
-        f"{_ROLLOUT}.agent.num_workers=1",
-        f"{_ROLLOUT}.agent.agent_loop_config_path={quote(folder / 'agent.yaml')}",
-        *(f"trainer.total_training_steps={STEPS}", "trainer.val_before_train=false", "trainer.resume_mode=disable"),
-        *("trainer.logger=[file]", f"hydra.run.dir={quote(folder / 'hydra')}"),
-    ]
+def run(options: argparse.Namespace) -> None:
+    with cpu_environment() as environment:
+        # The rest of the CPU back end would make verl's sampler poll more often than it does on a cluster.
+        os.environ.update(environment, VERL_USE_EXTERNAL_MODULES="verl_ext.cpu.platform", RAY_ENABLE_AUTO_CONNECT="0")
+        import ray
+        import verl  # noqa: F401  (it loads the plugin, which must come before its trainer)
+        from clock.runs import make
 
-
-def train(arguments: Sequence[str], folder: Path, after_step: Callable[[Steps], None]) -> Steps:
-    log, metrics, steps = folder / "verl.log", folder / "metrics.jsonl", []
-    metrics.write_text("")
-    variables = {
-        **{"PACE_FILE": str(folder / "pace"), "OMP_NUM_THREADS": "1", "VERL_FILE_LOGGER_PATH": str(metrics)},
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
-        "VERL_USE_EXTERNAL_MODULES": "verl_ext.cpu.register,learning.pace",
-    }
-    with open(log, "wb") as file, start(arguments, True, variables, file) as run:
-        while len(steps) < STEPS:
-            has_ended = run.poll() is not None
-            if metrics.read_text().count("\n") > len(steps):
-                after_step(steps := list(read_metrics(metrics).values()))
-            elif has_ended:
-                raise stopped_early(run.returncode, log)
-            time.sleep(0.05)
-    return steps
-
-
-def mean(steps: Steps, name: str) -> float:
-    return float(np.mean([each[name] for each in steps]))
-
-
-def set_pace(folder: Path, seconds: float) -> None:
-    (folder / "draft").write_text(str(seconds))
-    (folder / "draft").replace(folder / "pace")
-
-
-def calibrate(folder: Path, steps: Steps) -> None:
-    if WARM_UP < len(steps) < CALIBRATED and len(steps) % 2:
-        rest = mean(steps[WARM_UP:], "timing_s/step") - mean(steps[WARM_UP:], "timing_s/gen")
-        missing = rest * SHARE / (1 - SHARE) - steps[-1]["timing_s/gen"]
-        set_pace(folder, max(float((folder / "pace").read_text()) + missing / (2 * TASK.response_tokens), 0))
+        if options.storage == "ray":
+            ray.init("local", num_cpus=8, include_dashboard=False)
+        try:
+            grid = itertools.product(options.models, options.mixes, options.arms, [options.scale], [options.storage])
+            make(itertools.starmap(Run, grid), options.data, options.out / "clock.jsonl", options.steps)
+        finally:
+            ray.shutdown()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", type=Path, default=Path("build/learning"), help="where warm starts are kept")
-    model, stock = warm_started(TASK, parser.parse_args().models.absolute()), None
-    with tempfile.TemporaryDirectory() as name:
-        set_pace(folder := Path(name), 0)
-        for arm, keys in ARMS.items():
-            after_step = (lambda steps: calibrate(folder, steps)) if stock is None else (lambda steps: None)
-            steps = train([*overrides(model, folder), *keys], folder, after_step)[CALIBRATED:]
-            tokens = Tokens(*(mean(steps, f"ext/tokens/{kind}") for kind in Tokens._fields))
-            seconds = {part: round(mean(steps, f"timing_s/{part}"), 3) for part in ("step", "gen", "update_actor")}
-            stock = stock or (tokens, seconds["step"])
-            speed_ups = {"clock": stock[1] / seconds["step"], "priced": 1 / price(tokens, stock[0], SHARE)}
-            print(json.dumps({"arm": arm, **seconds, **tokens._asdict(), **speed_ups}), flush=True)
+    parser.add_argument("stage", choices=["run", "learn", "tables"])
+    parser.add_argument("--data", type=Path, help="the lengths and passes of real responses")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--mixes", nargs="+", choices=MIXES, default=list(MIXES))
+    parser.add_argument("--arms", nargs="+", choices=arms.arms("32b", "hard_16k"), default=arms.MAIN)
+    scales = [2**power for power in range(8)]
+    parser.add_argument("--scale", type=int, choices=scales, default=SCALE, help="real tokens for each stored one")
+    parser.add_argument("--storage", choices=["memory", "ray"], default="memory", help="ray is TransferQueue itself")
+    parser.add_argument("--steps", type=int, help="of each run")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    if options.stage == "run":
+        if options.data is None:
+            parser.error("Give `run` its --data.")
+        run(options)
+    elif options.stage == "learn":
+        from clock.batches import learn
+
+        learn(options.out, options.mixes, options.arms)
+    else:
+        from clock.tables import show
+
+        show(options.out)
 
 
 if __name__ == "__main__":

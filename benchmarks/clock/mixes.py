@@ -5,6 +5,7 @@ The data has 80 responses of Qwen3-30B-A3B-Thinking-2507 to each problem of AIME
 ``{"set": "aime2024", "tokens": [6721, ...], "passed": [1, ...]}``.
 """
 
+import functools
 import json
 import random
 from pathlib import Path
@@ -44,5 +45,11 @@ class Workload:
         ]
 
     def group(self, prompt: int, size: int) -> list[Response]:
-        """Every arm gets the same responses to the same prompt."""
-        return random.Random(prompt).sample(self._problems[prompt % len(self._problems)], size)
+        """Prompts go through the problems in shuffled rounds. Every arm gets the same responses to a prompt."""
+        turn, place = divmod(prompt, len(self._problems))
+        return random.Random(prompt).sample(self._problems[_shuffled(len(self._problems), turn)[place]], size)
+
+
+@functools.cache
+def _shuffled(count: int, seed: int) -> list[int]:
+    return random.Random(seed).sample(range(count), count)
