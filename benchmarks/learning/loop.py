@@ -10,6 +10,7 @@ import torch
 from learning.arms import Arm
 from learning.protocol import CLIP_HIGH, CLIP_LOW, DUAL_CLIP, PROMPTS, Setting
 from learning.samples import Learner, Sample
+from verl_ext.core.prefix.cuts import Prefix
 from verl_ext.core.records import Advantage, Episode, Group, Prompt, Request, Row, Setup, Trace, UpdatePlan
 from verl_ext.core.step import TrainingStep
 from verl_ext.core.store import MemoryStore, StoredRow
@@ -76,7 +77,7 @@ class Loop:
             sent += missing
             requests = self._step.plan_prompts(missing, lambda: [next(self._prompts)])
             starts = [(each.prompt.row["extra_info"]["problem"], each.prefix) for each in requests]
-            for request, samples in zip(requests, self.learner.roll(starts, self.arm.group), strict=True):
+            for request, samples in zip(requests, self._roll(starts), strict=True):
                 episodes = [self._store_episode(request, *each, number) for each in enumerate(samples)]
                 if self.arm.filter_groups and len({episode.score for episode in episodes}) == 1:
                     self._step.observe(episodes, are_dropped=True)
@@ -84,6 +85,9 @@ class Loop:
                 else:
                     kept.append(episodes)
         return self._step.observe(itertools.chain(*kept))
+
+    def _roll(self, starts: Sequence[tuple[int, Prefix]]) -> list[list[Sample]]:
+        return self.learner.roll(starts, self.arm.group)
 
     def _store_episode(self, request: Request, session: int, sample: Sample, born: int) -> Episode:
         row = Row(f"{request.uid}_{session}", len(sample.tokens), len(sample.live))
@@ -105,10 +109,13 @@ class Loop:
             self._optimizer.step()
 
     def _summed_loss(self, by_key: dict[str, Sample], plan: UpdatePlan) -> torch.Tensor:
-        """This loss is linear in the advantage, so that carries a row's weight."""
+        """This loss is linear in the advantage, so that carries a row's weight and each token's."""
         samples = list(by_key.values())
         log_probs = self.learner.log_probs(samples)
         old = torch.from_numpy(np.concatenate([each.log_probs for each in samples])).to(log_probs)
-        by_row = [each.advantage * plan.weights.get(key, 1) for key, each in by_key.items()]
-        advantage = torch.from_numpy(np.repeat(by_row, [len(each.live) for each in samples])).to(log_probs)
+        by_row = [
+            np.full(len(each.live), each.advantage * plan.weights.get(key, 1) * each.importance)
+            for key, each in by_key.items()
+        ]
+        advantage = torch.from_numpy(np.concatenate(by_row)).to(log_probs)
         return token_losses((log_probs - old).clamp(-20, 20).exp(), advantage).sum()

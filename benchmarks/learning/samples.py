@@ -24,6 +24,8 @@ class Sample:
     log_probs: np.ndarray
     passed: bool
     advantage: float = 0.0
+    importance: np.ndarray | float = 1.0
+    """The weights of its live tokens, if earlier weights sampled them."""
 
 
 class Learner(Protocol):
