@@ -14,7 +14,9 @@ _FILTERED = {"hard_16k": (96, 256), "hard_32k": (64, 192), "easy_32k": (8, 384)}
 
 UNBALANCED = "skip_unbalanced"
 """It gives every rank equally many rows, as the plugin does where it can't balance them by tokens."""
-MAIN = ("untuned", "stock", "auto", "fast", "best_stock")
+TUNED_STOCK = ("filter_bypass", "filter_with_pass")
+"""On each mix, the better of these is the best stock verl."""
+MAIN = ("untuned", "stock", "auto", "fast", *TUNED_STOCK)
 LADDER = ("untuned", "rollout_tp", "stock", UNBALANCED, "skip", "auto", "fast")
 """Each adds one change to the one before."""
 
@@ -35,15 +37,13 @@ def arms(model: str, mix: str) -> dict[str, list[str]]:
         "untuned_async": [before, *every_layer, _ASYNC],
         "rollout_tp": [after, *every_layer],
         "stock": recipe,
-        "best_stock": [*filtered, _BYPASS],
+        "filter_bypass": [*filtered, _BYPASS],
         "filter_with_pass": [*filtered, _WEIGHTS],
         UNBALANCED: [*recipe, "ext=skip"],
         "skip": [*recipe, "ext=skip"],
         "auto": [*recipe, "ext=auto"],
-        "auto_thinned": [*recipe, "ext=auto", "ext.majority_ratio=1"],
         "fast": [*recipe, "ext=fast"],
         "fast_thinned": [*recipe, "ext=fast", "ext.majority_ratio=1"],
-        "fast_bypass": [*recipe, "ext=fast", _BYPASS],
         "replay": [*recipe, "ext=replay", "ext.replay.warmup_steps=0"],
     }
 

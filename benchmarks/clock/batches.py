@@ -22,9 +22,7 @@ from clock import results
 from clock.results import SCALE, Run
 
 _RULES, _FILE = RULES["chains"], "chains_stale.jsonl"
-_AT_STOCKS_GRADIENT = dict.fromkeys(("untuned", "rollout_tp", "stock"), "grpo")
-ON_POLICY = {**_AT_STOCKS_GRADIENT, "skip_unbalanced": "whole", "skip": "whole"}
-ON_POLICY |= {"auto": "auto_50", "auto_thinned": "auto_30"}
+ON_POLICY = {"untuned": "grpo", "stock": "grpo", "skip": "whole", "auto": "auto_50"}
 """The learning benchmark's name for each."""
 
 
@@ -37,8 +35,7 @@ class Stale(NamedTuple):
 STALE = {
     "fast": Stale("auto_50", False),
     "fast_thinned": Stale("auto_30", False),
-    "fast_bypass": Stale("auto_50", True),
-    "best_stock": Stale("filter", True),
+    "filter_bypass": Stale("filter", True),
     "filter_with_pass": Stale("filter", False),
 }
 

@@ -10,12 +10,13 @@ import numpy as np
 from scipy import stats
 
 from clock import batches, results
-from clock.arms import LADDER, MAIN, arms
+from clock.arms import LADDER, TUNED_STOCK, arms
 from clock.hardware import MODELS
 from clock.mixes import MIXES
 from clock.results import SCALE, Run, Summary
 
-TARGETS = {("fast", "untuned"): 2.5, ("fast", "best_stock"): 1.25, ("auto", "stock"): 1.3}
+BEST_STOCK = "best_stock"
+TARGETS = {("fast", "untuned"): 2.5, ("fast", BEST_STOCK): 1.25, ("auto", "stock"): 1.3}
 Row = Callable[[], Sequence[str]]
 
 
@@ -23,17 +24,23 @@ class Measured:
     def __init__(self, folder: Path) -> None:
         self._folder, self.runs = folder, results.load(folder / "clock.jsonl")
 
+    def _resolve(self, arm: str, mix: str) -> str:
+        """The best stock verl is chosen on the 32B recipe."""
+        if arm != BEST_STOCK:
+            return arm
+        return min(TUNED_STOCK, key=lambda each: self.summary("32b", mix, each).seconds * self.needed(each, mix).mean())
+
     def summary(self, model: str, mix: str, arm: str, scale: int = SCALE) -> Summary:
-        return results.summarise(self.runs[Run(model, mix, arm, scale, "memory")])
+        return results.summarise(self.runs[Run(model, mix, self._resolve(arm, mix), scale, "memory")])
 
     def needed(self, arm: str, mix: str) -> np.ndarray:
-        if len(seeds := batches.needed(self._folder, arm, mix)) < 2:
+        if len(seeds := batches.needed(self._folder, self._resolve(arm, mix), mix)) < 2:
             raise KeyError(arm)
         return np.array(seeds)
 
-    def quicker(self, model: str, arm: str, base: str, scale: int = SCALE) -> np.ndarray:
+    def quicker(self, model: str, arm: str, base: str) -> np.ndarray:
         """For each mix, how many times quicker a batch of prompts is."""
-        seconds = [[self.summary(model, mix, each, scale).seconds for mix in MIXES] for each in (base, arm)]
+        seconds = [[self.summary(model, mix, each).seconds for mix in MIXES] for each in (base, arm)]
         return np.divide(*seconds)
 
     def sooner(self, model: str, arm: str, base: str) -> tuple[np.ndarray, float]:
@@ -60,9 +67,11 @@ def _share(measured: Measured, before: str, arm: str) -> list[str]:
     return [f"`{arm}`", *_ratios(ratios), f"{np.log(stats.gmean(ratios)) / np.log(whole):.0%}"]
 
 
-def _halved(measured: Measured, arm: str, base: str) -> list[str]:
-    change = measured.quicker("32b", arm, base, SCALE // 2) / measured.quicker("32b", arm, base)
-    return [f"`{arm}` against `{base}`", *(f"{each - 1:+.1%}" for each in change)]
+def _halved(measured: Measured, mix: str) -> list[str]:
+    def ratio(arm: str, base: str, scale: int) -> float:
+        return measured.summary("32b", mix, base, scale).seconds / measured.summary("32b", mix, arm, scale).seconds
+
+    return [mix, *(f"{ratio(*pair, SCALE // 2) / ratio(*pair, SCALE) - 1:+.1%}" for pair in TARGETS)]
 
 
 def _published(measured: Measured, model: str) -> list[str]:
@@ -91,7 +100,7 @@ def _print(head: Sequence[str], rows: Iterable[Row]) -> None:
 
 def show(folder: Path) -> None:
     measured, names = Measured(folder), list(arms("32b", "hard_16k"))
-    pairs = [*TARGETS, ("best_stock", "untuned"), *((arm, "untuned") for arm in names if arm not in MAIN + LADDER)]
+    pairs = [*TARGETS, (BEST_STOCK, "untuned"), ("auto", "untuned"), ("fast", "stock")]
     _print(
         ["Model", "Time to the target", *MIXES, "Mean", "Interval", "For a batch", "Aim"],
         (partial(_target, measured, model, *pair) for model in MODELS for pair in pairs),
@@ -100,7 +109,10 @@ def show(folder: Path) -> None:
         ["Change, for a batch on 32b", *MIXES, "Mean", "Share of the gain"],
         (partial(_share, measured, *pair) for pair in itertools.pairwise(LADDER)),
     )
-    _print(["With the scale halved, on 32b", *MIXES], (partial(_halved, measured, *pair) for pair in TARGETS))
+    _print(
+        ["With the scale halved, on 32b", *(f"`{arm}` against `{base}`" for arm, base in TARGETS)],
+        (partial(_halved, measured, mix) for mix in MIXES),
+    )
     _print(
         ["Untuned", *(f"Generation, {mix}" for mix in MIXES), *(f"Async's gain, {mix}" for mix in MIXES), "Mean"],
         (partial(_published, measured, model) for model in MODELS),
