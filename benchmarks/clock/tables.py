@@ -25,10 +25,11 @@ class Measured:
         self._folder, self.runs = folder, results.load(folder / "clock.jsonl")
 
     def _resolve(self, arm: str, mix: str) -> str:
-        """The best stock verl is chosen on the 32B recipe."""
+        """The best stock verl is chosen on the 32B recipe, among the arms that have been run on ``chains``."""
         if arm != BEST_STOCK:
             return arm
-        return min(TUNED_STOCK, key=lambda each: self.summary("32b", mix, each).seconds * self.needed(each, mix).mean())
+        tried = [each for each in TUNED_STOCK if batches.needed(self._folder, each, mix)] or TUNED_STOCK
+        return min(tried, key=lambda each: self.summary("32b", mix, each).seconds * self.needed(each, mix).mean())
 
     def summary(self, model: str, mix: str, arm: str, scale: int = SCALE) -> Summary:
         return results.summarise(self.runs[Run(model, mix, self._resolve(arm, mix), scale, "memory")])

@@ -1,15 +1,18 @@
-"""The cost models behind the cluster's clock. Its figures come from running it, not from here."""
+"""The parts of the cluster's clock. Its figures come from running it, not from here."""
 
 import dataclasses
 import json
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from clock import hardware, results
 from clock.engine import Engine
 from clock.hardware import MODELS, Pace
-from clock.mixes import Mix, Workload
+from clock.mixes import PROMPT_TOKENS, Mix, Workload
 from clock.replica import Replica, Request
 from learning.arms import ARMS
 from learning.chains import Chains
@@ -90,6 +93,18 @@ def test_work_in_flight_and_dropped_groups_earn_no_credit():
     assert results.summarise([step]) == (80, 16, 4, 1)
     assert results.summarise([step._replace(generated=500)] * 3).generation == 160
     assert results.summarise([step._replace(too_old=results.BATCH // 2)]).seconds == 202
+
+
+def test_verls_trainer_runs_on_the_clock_and_pays_for_the_rows_that_it_sends(tmp_path):
+    lines = [{"set": "math500", "tokens": [n] * 8, "passed": [n < 2000, *[0] * 7]} for n in (1280, 2560)]
+    (data := tmp_path / "lengths.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    script = Path(__file__).parents[2] / "benchmarks" / "bench_clock.py"
+    options = f"run --models 32b --mixes easy_32k --arms stock fast --steps 2 --data {data} --out {tmp_path}"
+    subprocess.run([sys.executable, script, *options.split()], check=True, timeout=300)
+    stock, fast = results.load(tmp_path / "clock.jsonl").values()
+    assert stock[0].trained == stock[0].scored == 512 * (1280 + 2560 + 2 * PROMPT_TOKENS)
+    assert fast[0].trained == fast[0].with_signal * 8 * (1280 + PROMPT_TOKENS) > fast[0].scored > 0
+    assert stock[1].lags == [512 * 1280] and fast[1].prefilled > stock[1].prefilled
 
 
 def scores_after(loop, steps=4):
