@@ -160,10 +160,12 @@ def test_stock_readers_of_the_dumps_find_what_they_did(runs):
 
 def test_scan_counts_the_groups_of_verls_dumps(runs, capsys):
     run = runs.one_rank
-    counts = [sum(map(passed, rows)) for rows in episodes_by_prompt(run.rows("fresh")).values()]
+    groups = episodes_by_prompt(run.rows("fresh"))
+    counts = [sum(map(passed, rows)) for uid, rows in groups.items() if uid not in run.prefixes]
     assert main(["scan", str(run.folder / "dumps")]) == 0
     output = capsys.readouterr().out
-    assert "6 steps, 48 groups of 8, 384 rollouts" in output
+    assert f"6 steps, {len(counts)} groups of 8, {8 * len(counts)} rollouts" in output
+    assert f" {48 - len(counts)} prefixed groups" in output
     assert f"({counts.count(0)} all failing, {counts.count(8)} all passing)" in output
     assert "({} very_hard, {} hard, {} easy, {} very_easy)".format(*map(counts.count, (1, 2, 6, 7))) in output
 

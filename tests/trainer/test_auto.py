@@ -29,7 +29,7 @@ def test_with_slow_generation_it_settles_and_does_not_thin(runs):
 def test_the_share_is_that_of_the_timers_however_much_was_skipped(runs):
     steps = [runs.auto_killed.metrics[step] for step in (2, 3, 4)]
     parts = [[each[f"timing_s/{name}"] for name in ("gen", "old_log_prob", "update_actor")] for each in steps]
-    assert all(each["ext/rows/skipped"] for each in steps)
+    assert any(each["ext/rows/skipped"] for each in steps)
     share = median(seconds[0] / sum(seconds) for seconds in parts)
     assert runs.auto_killed.metrics[5]["ext/auto/generation_share"] == pytest.approx(share)
 

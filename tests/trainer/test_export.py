@@ -32,8 +32,8 @@ def checkpoint(runs, tmp_path):
 
 def assert_has_the_trainers_log_probs(out, run, step):
     """They are those that the trainer computed at the start of the next step."""
-    model, trained = AutoModelForCausalLM.from_pretrained(out), {row["uid"] for row in run.trained(step + 1)}
-    rows = [row for row in run.rows("fresh", step + 1) if row["uid"] in trained and row["old_log_probs"].any()]
+    model, fresh = AutoModelForCausalLM.from_pretrained(out), {row["uid"] for row in run.rows("fresh", step + 1)}
+    rows = [row for row in run.trained(step + 1) if row["uid"] in fresh and row["old_log_probs"].nan_to_num().any()]
 
     def error(model):
         return max((response_log_probs(model, row) - row["old_log_probs"]).abs().max() for row in rows[:16])

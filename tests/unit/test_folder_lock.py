@@ -17,7 +17,7 @@ HOLDER = """
 import pathlib, socket, sys
 if sys.argv[2]:
     socket.gethostname = lambda: sys.argv[2]
-from verl_ext.plugin.checks import folder_lock
+from verl_ext.plugin.checkpoint import folder_lock
 folder_lock.LEASE_SECONDS, folder_lock.RENEWAL_SECONDS = 2.0, 0.3
 lock = folder_lock.FolderLock(pathlib.Path(sys.argv[1]))
 lock.take()
