@@ -87,6 +87,17 @@ def test_format_2_restores_its_memory_its_choices_and_its_pool(format_2):
     assert step.auto.share == pytest.approx(0.769, abs=1e-3) and len(step.pool.keys()) == 48
 
 
+def test_format_3_restores_its_pool_and_a_saved_rollout_that_knows_its_row(tmp_path):
+    with tarfile.open(FIXTURE.with_name("format_3.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    parts = read_state(tmp_path / "global_step_3", None, storage_units=1).state["parts"]
+    step = TrainingStep(configure("both"), Setup(8, 8), MemoryStore())
+    for name in ("replay", "prefix"):
+        step.parts[name].load_state_dict(parts[name])
+    (job,) = step.scheduler.waiting
+    assert len(step.pool.keys()) == 160 and job.trajectory.key == "e4d31643-45fd-4c68-b512-1024aa74795e_4_0"
+
+
 def test_format_2_keeps_its_parents_and_loses_its_pilots_and_its_gate(checkpoint):
     first = upgrade(saved(checkpoint)["state"], 1)["parts"]["prefix"]
     job = {
